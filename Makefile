@@ -1,0 +1,92 @@
+# Needs python3 (with venv), make and g++. Everything else is installed into the checkout on first use.
+
+PYTHON ?= python3
+JOBS ?= $(shell nproc)
+
+# An environment is up to date when it holds a stamp named after the contents of its requirements. Unlike a file's
+# time, that survives a switch of branches and lets several checkouts share one environment.
+stamp = $(1)/.installed-$(firstword $(shell cat $(2) | cksum))
+mark_installed = rm -f $(@D)/.installed-* && touch $@
+install_conda_env = .venv-setup/bin/python scripts/install_conda_env.py
+
+SETUP_ENV := $(call stamp,.venv-setup,requirements/setup.txt)
+BUILD_ENV := $(call stamp,.deps,environment.yml)
+TEST_ENV := $(call stamp,.venv,requirements/test.txt)
+ORT116_ENV := $(call stamp,.venv-ort116,requirements/ort116.yml)
+BENCH_ENV := $(call stamp,.venv-bench,requirements/bench.yml requirements/bench.txt)
+
+CXX_FILES = $(shell find $(wildcard graph io passes tools python tests) -name '*.cc' -o -name '*.h')
+build_target = .deps/bin/cmake --build build --parallel $(JOBS) --target
+
+.PHONY: build demo test test-unit test-e2e lint tidy format bench check-real clean
+.NOTPARALLEL:
+
+build: build/build.ninja
+	$(build_target) ortopt
+
+demo: build
+	build/bin/ortopt --pipeline configs/gpt2.json
+
+test: test-unit test-e2e lint
+
+test-unit: build/build.ninja
+	$(build_target) ortopt_tests
+	build/bin/ortopt_tests
+
+test-e2e: build $(TEST_ENV) $(ORT116_ENV)
+	.venv/bin/python -m pytest
+
+lint: $(TEST_ENV) tidy
+	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
+	.venv/bin/ruff format --check
+	.venv/bin/ruff check
+	.venv/bin/mypy
+
+# For some files only: make tidy FILES="graph/a.cc io/b.cc"
+FILES ?= $(filter %.cc,$(CXX_FILES))
+tidy: build/build.ninja $(TEST_ENV)
+	@echo $(FILES) | xargs -n 1 -P $(JOBS) .venv/bin/clang-tidy -p build --quiet
+
+format: $(TEST_ENV)
+	@.venv/bin/clang-format -i $(CXX_FILES) </dev/null
+	.venv/bin/ruff check --quiet --fix-only
+	.venv/bin/ruff format --quiet
+
+# For some suites only: make bench ARGS="gpt2 nodes". ARGS=--help lists them.
+bench: build $(BENCH_ENV)
+	.venv-bench/bin/python -m bench $(ARGS)
+
+# Downloads published models and checks that their results give the same tokens and embeddings.
+check-real: build $(BENCH_ENV)
+	.venv-bench/bin/python -m pytest tests/real
+
+clean:
+	rm -rf build
+
+build/build.ninja: $(BUILD_ENV)
+	.deps/bin/cmake -S . -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
+	    -DCMAKE_PREFIX_PATH="$(CURDIR)/.deps" -DCMAKE_MAKE_PROGRAM="$(CURDIR)/.deps/bin/ninja" \
+	    -DCMAKE_CXX_COMPILER_LAUNCHER="$(CURDIR)/.deps/bin/ccache"
+
+$(SETUP_ENV):
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r requirements/setup.txt
+	@$(mark_installed)
+
+$(TEST_ENV):
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -r requirements/test.txt
+	@$(mark_installed)
+
+$(BUILD_ENV): | $(SETUP_ENV)
+	$(install_conda_env) environment.yml $(@D)
+	@$(mark_installed)
+
+$(ORT116_ENV): | $(SETUP_ENV)
+	$(install_conda_env) requirements/ort116.yml $(@D)
+	@$(mark_installed)
+
+$(BENCH_ENV): | $(SETUP_ENV)
+	$(install_conda_env) requirements/bench.yml $(@D)
+	$(@D)/bin/python -m pip install --quiet -r requirements/bench.txt
+	@$(mark_installed)
