@@ -48,7 +48,7 @@ tidy: build/build.ninja $(TEST_ENV)
 	@echo $(FILES) | xargs -n 1 -P $(JOBS) .venv/bin/clang-tidy -p build --quiet
 
 format: $(TEST_ENV)
-	@.venv/bin/clang-format -i $(CXX_FILES) </dev/null
+	@.venv/bin/clang-format -i $(CXX_FILES)
 	.venv/bin/ruff check --quiet --fix-only
 	.venv/bin/ruff format --quiet
 

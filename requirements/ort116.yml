@@ -3,5 +3,5 @@ channels:
   - conda-forge
 dependencies:
   - python 3.11.*
-  - onnxruntime 1.16.3 *cpu
+  - onnxruntime ==1.16.3 *cpu
   - numpy 1.*
