@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.24)
+project(ortopt VERSION 0.1.0 LANGUAGES CXX)
+
+option(ORTOPT_BUILD_TESTS "Build the unit tests" ON)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+add_link_options(-Wl,--as-needed)
+
+find_package(absl CONFIG REQUIRED)
+find_package(Protobuf CONFIG REQUIRED)
+find_package(ONNX CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+find_package(Eigen3 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS graph/*.cc io/*.cc passes/*.cc tools/*.cc)
+file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS tools/cli/*.cc)
+list(REMOVE_ITEM library_sources "" ${cli_sources})
+
+add_library(ortopt_core STATIC ${library_sources})
+target_include_directories(ortopt_core PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(ortopt_core
+  PUBLIC absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::node_hash_map
+         absl::status_macros absl::statusor absl::str_format absl::strings absl::time nlohmann_json::nlohmann_json
+  PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf Eigen3::Eigen Threads::Threads)
+
+if(cli_sources)
+  add_executable(ortopt ${cli_sources})
+  target_link_libraries(ortopt PRIVATE ortopt_core CLI11::CLI11)
+endif()
+
+if(ORTOPT_BUILD_TESTS)
+  find_package(Catch2 3 CONFIG REQUIRED)
+  file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cc)
+  add_executable(ortopt_tests ${test_sources})
+  # Tests take longer to optimize than to run.
+  target_compile_options(ortopt_tests PRIVATE -O0)
+  target_link_libraries(ortopt_tests PRIVATE ortopt_core Catch2::Catch2WithMain)
+endif()

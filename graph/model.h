@@ -1,0 +1,96 @@
+// A model: the main graph, local functions, versions, and the memory of all their parts.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "graph/graph.h"
+
+namespace ortopt {
+
+struct OpsetImport {
+  std::string domain;  // As written: the standard domain is "" or "ai.onnx".
+  int64_t version = 0;
+};
+
+// Passes do not edit a function's body; they inline it.
+struct Function {
+  std::string domain;
+  std::string name;
+  std::string overload;
+  std::vector<OpsetImport> opsets;
+  Attributes attributes;  // The value is the default, or monostate.
+  Graph* body = nullptr;  // Holds the function's annotations.
+};
+
+// Where the writer puts the weights. The reader sets this to match the source.
+struct Storage {
+  enum class Layout { kInline, kOneFile, kShards, kFilePerTensor };
+  Layout layout = Layout::kInline;    // A result too large to be inline gets one file.
+  int64_t max_shard_bytes = 0;        // For kShards: a limit on the size of each,
+  int shard_count = 0;                // or, if that is 0, their number.
+  int64_t min_external_bytes = 1024;  // Smaller tensors stay inline.
+};
+
+class Model {
+ public:
+  Model();
+  Model(const Model&) = delete;
+
+  Graph& graph() const { return *graph_; }
+  // An empty graph, to become an attribute or a function body.
+  Graph& NewGraph() { return graphs_.emplace_back(*this); }
+
+  const std::vector<OpsetImport>& opsets() const { return opsets_; }
+  // The version of a domain; 0 if it is not imported.
+  int64_t opset(std::string_view domain = "") const;
+  // Nodes of these domains are read by the new versions from here on; converting them is the caller's job.
+  void SetOpsets(std::vector<OpsetImport> opsets);
+  // Adds the import or changes its version.
+  void SetOpset(std::string_view domain, int64_t version);
+
+  const Op& FindOp(std::string_view domain, std::string_view type, std::string_view overload = "");
+  // By qualified name: "Add", "com.microsoft.Gelu".
+  const Op& FindOp(std::string_view name);
+
+  // Ids are below these.
+  int num_value_ids() const { return static_cast<int>(values_.size()); }
+  int num_node_ids() const { return static_cast<int>(nodes_.size()); }
+  // Grows with every edit of a graph.
+  int64_t revision() const { return revision_; }
+
+  int64_t ir_version = 0;
+  std::vector<Function> functions;
+  AnnotationsPtr annotations;
+  Storage storage;
+
+  DimPool dims;
+  // Kept by inference: atoms that the main graph's operators force to equal something simpler,
+  absl::flat_hash_map<Dim, Dim> forced_dims;
+  // and by node id, the contradiction at each defective node.
+  absl::flat_hash_map<int, std::string> defects;
+
+ private:
+  friend class Graph;
+  friend class Node;
+
+  Node& NewNode(Graph& graph, const Op& op) { return nodes_.emplace_back(num_node_ids(), graph, op); }
+  Value& NewValue(Graph& graph) { return values_.emplace_back(num_value_ids(), graph); }
+  bool Resolve(Op& op) const;
+
+  int64_t revision_ = 0;
+  std::vector<OpsetImport> opsets_;
+  std::deque<Op> ops_;
+  absl::flat_hash_map<std::string, const Op*> ops_by_key_;
+  std::deque<Node> nodes_;
+  std::deque<Value> values_;
+  std::deque<Graph> graphs_;
+  Graph* graph_;
+};
+
+}  // namespace ortopt

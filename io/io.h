@@ -1,0 +1,45 @@
+// From files to the IR and back. Weights stay in their files until they are written.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "graph/model.h"
+
+namespace ortopt {
+
+struct ModelFile {
+  std::filesystem::path path;
+  int64_t bytes = 0;
+};
+
+struct LoadedModel {
+  std::unique_ptr<Model> model;  // Not inferred yet.
+  std::vector<ModelFile> files;  // The model file, then its data files.
+};
+
+absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path);
+
+struct WriteOptions {
+  // The files that the model was read from. None is harmed, unless the output is that very model.
+  std::vector<ModelFile> sources;
+  // Called now and then, from one thread at a time. Returning false cancels the write.
+  std::function<bool(int64_t done_bytes, int64_t total_bytes)> progress;
+};
+
+// Gives values unique names, and writes the model as model.storage says. Whatever happens, `path` holds the whole old
+// model or the whole new one. Returns the model file, then its data files.
+absl::StatusOr<std::vector<ModelFile>> WriteModel(Model& model, const std::filesystem::path& path,
+                                                  const WriteOptions& options = {});
+
+// ONNX's text syntax.
+absl::StatusOr<std::unique_ptr<Model>> ParseModelText(std::string_view text);
+absl::StatusOr<std::string> PrintModelText(Model& model);
+
+}  // namespace ortopt

@@ -1,0 +1,38 @@
+#include "passes/match.h"
+
+#include <cmath>
+
+namespace ortopt {
+
+Node* ProducedBy(const Value* value, std::string_view op) {
+  Node* node = value ? value->producer() : nullptr;
+  return node && value->output_slot() == 0 && node->Is(op) ? node : nullptr;
+}
+
+Node* SolelyProducedBy(const Value* value, std::string_view op) {
+  return SoleReader(value) ? ProducedBy(value, op) : nullptr;
+}
+
+Node* SoleReader(const Value* value) {
+  if (!value || !value->has_one_use()) return nullptr;
+  Node* reader = value->uses().front().node;
+  return &reader->graph() == &value->graph() && !reader->is_sink() ? reader : nullptr;
+}
+
+std::optional<double> SingleNumber(const Value* value) {
+  if (!value || !value->constant() || value->constant()->num_elements() != 1) return std::nullopt;
+  return UniformValue(*value->constant());
+}
+
+std::optional<double> ScalarBeside(const Value* value, const Value* other) {
+  if (!value || !other || value->rank() > other->rank().value_or(0)) return std::nullopt;
+  return SingleNumber(value);
+}
+
+bool IsNear(double actual, double wanted, DType dtype, int roundings) {
+  return actual == wanted || std::abs(actual - wanted) <= roundings * Epsilon(dtype) * std::abs(wanted);
+}
+
+bool HaveSameShape(const Value* a, const Value* b) { return a && b && a->shape() && a->shape() == b->shape(); }
+
+}  // namespace ortopt

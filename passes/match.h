@@ -1,0 +1,30 @@
+// Small questions that rules ask about values. Each takes null, and then says no, so that they chain.
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "graph/graph.h"
+
+namespace ortopt {
+
+// The node of this operator that has `value` as its first output, or null.
+Node* ProducedBy(const Value* value, std::string_view op);
+// The same, if nothing else reads the value, so that a rewrite of its reader frees the node. It must also be in the
+// reader's graph: work is not moved into a loop body.
+Node* SolelyProducedBy(const Value* value, std::string_view op);
+// The one node that reads `value`, if it is in the same graph and is not the sink.
+Node* SoleReader(const Value* value);
+
+// The number in a constant of one element, of any rank.
+std::optional<double> SingleNumber(const Value* value);
+// The same, if broadcasting it against `other` cannot raise the rank.
+std::optional<double> ScalarBeside(const Value* value, const Value* other);
+
+// Whether `actual` is `wanted`, to within `roundings` roundings in `dtype`.
+bool IsNear(double actual, double wanted, DType dtype, int roundings = 1);
+
+// Whether both shapes are known and proved equal.
+bool HaveSameShape(const Value* a, const Value* b);
+
+}  // namespace ortopt

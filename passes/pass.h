@@ -1,0 +1,37 @@
+// What a pass is given and what it reports.
+//
+// A pass is a struct with:
+//   Options    a struct whose Describe(OptionTable<Options>&) declares each option once;
+//   kName      verb first, as in pipeline files;
+//   kSummary   one sentence;
+//   static absl::Status Run(Model&, const Options&, PassContext&).
+// Its only other mention is one line in registry.cc. The model is inferred before it runs, and validated after.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "passes/target.h"
+
+namespace ortopt {
+
+// A rewrite that nearly matched.
+struct Declined {
+  std::string rule;
+  std::string node;
+  std::string reason;
+};
+
+struct PassReport {
+  std::map<std::string, int> applied;  // How often each rule fired.
+  std::vector<Declined> declined;      // For --explain.
+  std::vector<std::string> notes;      // Always shown: repairs, advice.
+};
+
+struct PassContext {
+  const Target& target;
+  PassReport& report;
+};
+
+}  // namespace ortopt
