@@ -10,7 +10,8 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
-add_link_options(-Wl,--as-needed)
+# conda-forge's libraries need its newer C++ runtime, which they find when the program starts.
+add_link_options(-Wl,--as-needed -Wl,--allow-shlib-undefined)
 
 find_package(absl CONFIG REQUIRED)
 find_package(Protobuf CONFIG REQUIRED)
@@ -19,6 +20,7 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(Eigen3 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS graph/*.cc io/*.cc passes/*.cc tools/*.cc)
 file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS tools/cli/*.cc)
@@ -29,7 +31,7 @@ target_include_directories(ortopt_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ortopt_core
   PUBLIC absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::node_hash_map
          absl::status_macros absl::statusor absl::str_format absl::strings absl::time nlohmann_json::nlohmann_json
-  PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf Eigen3::Eigen Threads::Threads)
+  PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf Eigen3::Eigen Threads::Threads ${XXHASH_LIBRARY})
 
 if(cli_sources)
   add_executable(ortopt ${cli_sources})

@@ -27,10 +27,9 @@ absl::Status CheckSameFacts(const Value& old_value, const Value* new_value, Same
   if (!new_value || new_value == &old_value) return Objection("nothing replaces '%s'", old_value.name);
   const Facts& before = old_value.facts();
   const Facts& after = new_value->facts();
-  const bool same = proof == SameShape::kProved
-                        ? before.dtype != DType::kUnknown && before.dtype == after.dtype && before.shape &&
-                              before.shape == after.shape
-                        : !Contradict(before, after);
+  const bool same = proof == SameShape::kProved ? before.dtype != DType::kUnknown && before.dtype == after.dtype &&
+                                                      before.shape && before.shape == after.shape
+                                                : !Contradict(before, after);
   if (same) return absl::OkStatus();
   return Objection("'%s' is %s, and its replacement, %s, is not proved the same", old_value.name, ToString(before),
                    ToString(after));
@@ -100,7 +99,8 @@ Value* Rewriter::Constant(const TensorPtr& tensor, std::string_view name) {
     return &main.AddInitializer(std::string(name), tensor);
   }
   const std::string_view bytes(reinterpret_cast<const char*>(tensor->data()), tensor->num_bytes());
-  Value*& shared = small_constants_[absl::StrCat(Name(tensor->dtype()), "[", absl::StrJoin(tensor->dims(), ","), "]", bytes)];
+  Value*& shared =
+      small_constants_[absl::StrCat(Name(tensor->dtype()), "[", absl::StrJoin(tensor->dims(), ","), "]", bytes)];
   if (!shared || shared->removed()) shared = &main.AddInitializer(std::string(name), tensor);
   return shared;
 }
@@ -117,7 +117,8 @@ absl::Status Rewriter::CheckNewNodes() const {
     if (node->removed()) continue;
     ABSL_RETURN_IF_ERROR(target().Accepts(*node));
     for (const Value* input : node->inputs()) {
-      if (input) ABSL_RETURN_IF_ERROR(CheckVisible(*input, *node));
+      if (!input) continue;
+      ABSL_RETURN_IF_ERROR(CheckVisible(*input, *node));
     }
   }
   return absl::OkStatus();
