@@ -13,6 +13,7 @@
 namespace ortopt {
 
 inline constexpr std::string_view kContribDomain = "com.microsoft";
+inline constexpr std::string_view kMlDomain = "ai.onnx.ml";
 
 // One form for ONNX's schemas and for ONNX Runtime's contrib operators.
 struct Signature {
@@ -34,6 +35,7 @@ struct Signature {
   };
 
   int since_version = 1;
+  bool is_contrib = false;  // ONNX Runtime's own, though it may be in the standard domain.
   std::vector<TypeVariable> type_variables;
   std::vector<Parameter> inputs;
   std::vector<Parameter> outputs;

@@ -1,0 +1,107 @@
+// Signatures from libonnx's schemas, converted on first use.
+#include "graph/onnx_schema.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "graph/contrib_signatures.h"
+#include "graph/op.h"
+#include "onnx/defs/schema.h"
+
+namespace ortopt {
+namespace {
+
+using Arity = Signature::Parameter::Arity;
+using FormalParameter = onnx::OpSchema::FormalParameter;
+
+Signature::TypeVariable TypeVariableOf(const FormalParameter& parameter) {
+  Signature::TypeVariable variable{.name = parameter.GetTypeStr()};
+  for (const std::string* type : parameter.GetTypes()) {
+    std::string_view element = *type;
+    if (!absl::ConsumePrefix(&element, "tensor(")) {
+      variable.allows_containers = true;
+    } else if (const std::optional<DType> dtype = DTypeNamed(absl::StripSuffix(element, ")"))) {
+      variable.dtypes.Insert(*dtype);
+    }
+  }
+  return variable;
+}
+
+Arity ArityOf(const FormalParameter& parameter) {
+  if (parameter.GetOption() == onnx::OpSchema::Single) return Arity::kSingle;
+  if (parameter.GetOption() == onnx::OpSchema::Optional) return Arity::kOptional;
+  return parameter.GetIsHomogeneous() ? Arity::kVariadic : Arity::kVariadicOfMixedTypes;
+}
+
+std::vector<Signature::Parameter> ConvertParameters(const std::vector<FormalParameter>& formals,
+                                                    std::vector<Signature::TypeVariable>& variables) {
+  std::vector<Signature::Parameter> parameters;
+  for (const FormalParameter& formal : formals) {
+    const auto index =
+        std::ranges::find(variables, formal.GetTypeStr(), &Signature::TypeVariable::name) - variables.begin();
+    if (index == std::ssize(variables)) variables.push_back(TypeVariableOf(formal));
+    parameters.push_back({formal.GetName(), static_cast<int>(index), ArityOf(formal)});
+  }
+  return parameters;
+}
+
+AttributeValue ConvertDefault(const onnx::AttributeProto& value) {
+  switch (value.type()) {
+    case onnx::AttributeProto::INT: return value.i();
+    case onnx::AttributeProto::FLOAT: return value.f();
+    case onnx::AttributeProto::STRING: return value.s();
+    case onnx::AttributeProto::INTS: return Ints(value.ints().begin(), value.ints().end());
+    case onnx::AttributeProto::FLOATS: return std::vector<float>(value.floats().begin(), value.floats().end());
+    case onnx::AttributeProto::STRINGS: return std::vector<std::string>(value.strings().begin(), value.strings().end());
+    default: return {};
+  }
+}
+
+Signature Convert(const onnx::OpSchema& schema) {
+  Signature signature{.since_version = schema.since_version()};
+  signature.inputs = ConvertParameters(schema.inputs(), signature.type_variables);
+  signature.outputs = ConvertParameters(schema.outputs(), signature.type_variables);
+  for (const auto& [name, attribute] : schema.attributes()) {
+    signature.attributes.push_back({name, attribute.required, ConvertDefault(attribute.default_value)});
+  }
+  std::ranges::sort(signature.attributes, {}, &Signature::AttributeSpec::name);
+  return signature;
+}
+
+// GroupNormalization-18 was deprecated in hindsight, when models and runtimes already had it.
+bool IsWithdrawn(const onnx::OpSchema& schema) { return schema.Deprecated() && schema.Name() != "GroupNormalization"; }
+
+}  // namespace
+
+const onnx::OpSchema* FindOnnxSchema(std::string_view domain, std::string_view type, int64_t version) {
+  if (!domain.empty() && domain != kMlDomain) return nullptr;
+  const auto bounded = static_cast<int>(std::clamp<int64_t>(version, 0, std::numeric_limits<int>::max()));
+  return onnx::OpSchemaRegistry::Schema(std::string(type), bounded, std::string(domain));
+}
+
+const Signature* FindSignature(std::string_view domain, std::string_view type, int64_t version) {
+  static std::mutex mutex;
+  static auto& signatures = *new std::map<std::pair<std::string, int>, Signature>;
+
+  const onnx::OpSchema* schema = FindOnnxSchema(domain, type, version);
+  if (schema && IsWithdrawn(*schema)) return nullptr;
+  const bool may_be_contrib = (domain.empty() && type.find('.') == std::string_view::npos) || domain == kContribDomain;
+  if (!schema && (!may_be_contrib || version < 1)) return nullptr;
+
+  std::pair key(absl::StrCat(domain, domain.empty() ? "" : ".", type), schema ? schema->since_version() : 0);
+  const std::scoped_lock lock(mutex);
+  if (const auto found = signatures.find(key); found != signatures.end()) return &found->second;
+  std::optional<Signature> signature = schema ? Convert(*schema) : ParseContribSignature(key.first);
+  return signature ? &signatures.emplace(std::move(key), *std::move(signature)).first->second : nullptr;
+}
+
+int64_t NewestKnownOpset() {
+  return onnx::OpSchemaRegistry::DomainToVersionRange::Instance().LastReleaseVersionMap().at("");
+}
+
+}  // namespace ortopt
