@@ -23,7 +23,14 @@ struct Declined {
   std::string reason;
 };
 
+// "attention 12/12"
+struct Tally {
+  int done = 0;
+  int total = 0;
+};
+
 struct PassReport {
+  std::map<std::string, Tally> found;  // How many blocks of each kind were recognised, of those that the model has.
   std::map<std::string, int> applied;  // How often each rule fired.
   std::vector<Declined> declined;      // For --explain.
   std::vector<std::string> notes;      // Always shown: repairs, advice.
