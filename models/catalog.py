@@ -1,0 +1,160 @@
+"""Real models by name, downloaded or exported on first use and kept as cases (see case.py).
+
+    .venv-bench/bin/python -m models.catalog gpt2 minilm
+
+They are kept in build/models, or in the folder that ORTOPT_MODELS names.
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from models.case import Arrays, Case
+from models.feeds import DECODER_STEPS, ENCODER_STEPS, Step, feeds_from_declarations
+
+CACHE = Path(os.environ.get("ORTOPT_MODELS", Path(__file__).parents[1] / "build" / "models")).resolve()
+
+
+@dataclass(frozen=True)
+class Download:
+    """An ONNX file as its publisher made it."""
+
+    repository: str
+    file: str
+
+    def __str__(self) -> str:
+        return f"{self.repository}, {self.file} as published"
+
+    def write(self, path: Path) -> None:
+        from huggingface_hub import hf_hub_download
+
+        shutil.copyfile(hf_hub_download(self.repository, self.file), path)
+
+
+@dataclass(frozen=True)
+class Export:
+    """One file of an export by optimum, which uses PyTorch's TorchScript exporter."""
+
+    repository: str
+    task: str
+    opset: int
+    file: str = "model.onnx"
+
+    def __str__(self) -> str:
+        return f"{self.repository}, {self.file} of optimum's export for {self.task} at opset {self.opset}"
+
+    def write(self, path: Path) -> None:
+        from optimum.exporters.onnx import main_export
+
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            main_export(self.repository, folder, task=self.task, opset=self.opset, do_validation=False)
+            Path(folder, self.file).rename(path)
+
+
+@dataclass(frozen=True)
+class Entry:
+    source: Download | Export
+    feeds: Callable[[Path], list[Arrays]]
+    description: dict[str, Any] = field(default_factory=dict)  # For case.json.
+
+
+def declared(steps: list[Step], **sizes: int) -> Callable[[Path], list[Arrays]]:
+    return partial(feeds_from_declarations, steps=steps, sizes=sizes)
+
+
+def piper_feeds(_: Path) -> list[Arrays]:
+    scales = np.array([0, 1, 0], np.float32)  # Noise, length, noise in the durations.
+    return [
+        {"input": np.random.default_rng(n).integers(1, 60, (1, n)), "input_lengths": np.array([n]), "scales": scales}
+        for n in (7, 25, 40)
+    ]
+
+
+def kokoro_feeds(_: Path) -> list[Arrays]:
+    rng = np.random.default_rng(0)
+    style = 0.1 * rng.standard_normal((1, 256), np.float32)
+    return [
+        {"input_ids": rng.integers(1, 80, (1, n)), "style": style, "speed": np.ones(1, np.float32)} for n in (5, 12)
+    ]
+
+
+def transformer(blocks: int, norms: int, model_type: str, heads: int, hidden: int) -> dict[str, Any]:
+    """`peer` is what ONNX Runtime's transformers optimizer must be told."""
+    peer = {"model_type": model_type, "num_heads": heads, "hidden_size": hidden}
+    return {"attention_blocks": blocks, "norms": norms, "peer": peer}
+
+
+TEXT, DECODER = declared(ENCODER_STEPS), declared(DECODER_STEPS)
+ONE_AND_TWO = [Step(1, 1), Step(2, 1)]
+IMAGES = declared(ONE_AND_TWO, num_channels=3, height=224, width=224)
+# The cached branch of a merged decoder takes one token at a time.
+MERGED_STEPS = [Step(1, 4), Step(2, 6), Step(1, 1, past=4), Step(3, 1, past=9)]
+ENCODER, MERGED = "encoder_model.onnx", "decoder_model_merged.onnx"
+T5 = partial(Export, "google-t5/t5-small", "text2text-generation-with-past", 17)
+WHISPER = partial(Export, "openai/whisper-tiny", "automatic-speech-recognition-with-past", 14)
+
+CATALOG = {
+    "gpt2": Entry(
+        Export("openai-community/gpt2", "text-generation-with-past", 14), DECODER, transformer(12, 25, "gpt2", 12, 768)
+    ),
+    "minilm": Entry(Download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), TEXT, transformer(6, 13, "bert", 12, 384)),
+    "piper": Entry(
+        Download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"), piper_feeds
+    ),
+    "kokoro": Entry(Download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"), kokoro_feeds),
+    "resnet-50": Entry(Export("microsoft/resnet-50", "image-classification", 17), IMAGES),
+    "detr-resnet-50": Entry(
+        Export("facebook/detr-resnet-50", "object-detection", 17),
+        declared(ONE_AND_TWO, num_channels=3, height=160, width=224),
+        transformer(18, 31, "bert", 8, 256),
+    ),
+    "bert-base": Entry(
+        Export("google-bert/bert-base-uncased", "feature-extraction", 14), TEXT, transformer(12, 25, "bert", 12, 768)
+    ),
+    "vit-base": Entry(
+        Export("google/vit-base-patch16-224", "image-classification", 17), IMAGES, transformer(12, 25, "vit", 12, 768)
+    ),
+    "t5-small-encoder": Entry(T5(ENCODER), TEXT, transformer(6, 13, "t5", 8, 512)),
+    "t5-small-decoder": Entry(T5(MERGED), declared(MERGED_STEPS), transformer(24, 38, "t5", 8, 512)),
+    "whisper-tiny-encoder": Entry(
+        WHISPER(ENCODER), declared(ONE_AND_TWO, feature_size=80), transformer(4, 9, "bart", 6, 384)
+    ),
+    "whisper-tiny-decoder": Entry(WHISPER(MERGED), declared(MERGED_STEPS), transformer(16, 26, "bart", 6, 384)),
+    "smollm2": Entry(
+        Export("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past", 17),
+        DECODER,
+        transformer(30, 61, "gpt2", 9, 576),
+    ),
+}
+
+
+def fetch(name: str) -> Case:
+    entry, case = CATALOG[name], Case(CACHE / name)
+    if not case.is_complete():
+        case.folder.mkdir(parents=True, exist_ok=True)
+        if not case.model.exists():
+            partial_model = case.folder / "partial.onnx"
+            entry.source.write(partial_model)
+            partial_model.rename(case.model)
+        description = {"about": f"{entry.source}.", "rtol": 1e-3, "atol": 1e-3, **entry.description}
+        case.complete(entry.feeds(case.model), description)
+    return case
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="+", choices=CATALOG, metavar="NAME", help=", ".join(CATALOG))
+    for name in parser.parse_args().names:
+        print(fetch(name).model, flush=True)
+
+
+if __name__ == "__main__":
+    main()
