@@ -56,9 +56,11 @@ class Dim {
 struct Atom {
   enum class Kind { kSymbol, kFloorDiv, kMin, kMax, kBroadcast, kOpaque };
   Kind kind = Kind::kSymbol;
-  int id = 0;                 // In order of creation.
-  std::vector<Dim> operands;  // Empty for a symbol.
-  std::string name;           // The model's name for a symbol; empty if it has none.
+  int id = 0;  // In order of creation.
+  // Two, or none for a symbol or an opaque atom. What the operands of a min or max share is moved out of it, and
+  // where both occur, one is written through the other: min(seq + 2, 514) is min(seq, 512) + 2.
+  std::vector<Dim> operands;
+  std::string name;  // The model's name for a symbol; empty if it has none.
   // The innermost graph in which the atom has a meaning; null if it has one everywhere.
   const Graph* scope = nullptr;
 };
@@ -71,7 +73,7 @@ struct DimTerm {
 Dim operator+(Dim a, Dim b);
 Dim operator-(Dim a, Dim b);
 Dim operator*(Dim a, Dim b);
-// Rounds toward minus infinity. `b` must not be the constant 0.
+// Rounds toward minus infinity, given that `b` is not 0. Division by the constant 0 is opaque.
 Dim FloorDiv(Dim a, Dim b);
 Dim Min(Dim a, Dim b);
 Dim Max(Dim a, Dim b);
@@ -85,7 +87,7 @@ bool ProvedDifferent(Dim a, Dim b);
 
 // Rebuilds `dim` with each atom for which `replace` has a value replaced by it, at any depth.
 Dim Substitute(Dim dim, absl::FunctionRef<std::optional<Dim>(Dim atom)> replace);
-// The symbols in `dim`, at any depth, each once, in order of creation.
+// The symbols and opaque atoms in `dim`, at any depth, each once, in order of creation.
 std::vector<Dim> SymbolsOf(Dim dim);
 
 // Owns the symbols and expressions of one model. A Dim is valid as long as its pool.
@@ -105,9 +107,12 @@ class DimPool {
   // The same for an element of a small integer tensor, which can have any value.
   Dim UnknownElement(int value_id, int index, const Graph* scope);
 
-  // Records that a symbol is within these bounds for every input that the model accepts. Expressions built before
-  // stay right, but may no longer be in normal form, so inference must run again. Returns whether that is news.
-  bool Bound(Dim symbol, int64_t lower, int64_t upper);
+  // Records that a symbol, or any expression, is within these bounds for every input that the model accepts.
+  // Expressions built before stay right, but may no longer be in normal form, so inference must run again. Returns
+  // whether that is news. Bounds that no value meets are ignored.
+  bool Bound(Dim dim, int64_t lower, int64_t upper);
+  // Undoes every call of Bound, for when the model comes to accept other inputs.
+  void ForgetBounds();
 
   struct State;
 
