@@ -33,10 +33,21 @@ target_link_libraries(ortopt_core
          absl::status_macros absl::statusor absl::str_format absl::strings absl::time nlohmann_json::nlohmann_json
   PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf Eigen3::Eigen Threads::Threads ${XXHASH_LIBRARY})
 
-if(cli_sources)
-  add_executable(ortopt ${cli_sources})
-  target_link_libraries(ortopt PRIVATE ortopt_core CLI11::CLI11)
-endif()
+# The presets are built in, as {"name", "text"} pairs.
+file(GLOB preset_files CONFIGURE_DEPENDS configs/*.json)
+list(FILTER preset_files EXCLUDE REGEX "\\.schema\\.json$")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${preset_files})
+foreach(preset_file IN LISTS preset_files)
+  cmake_path(GET preset_file STEM name)
+  file(READ ${preset_file} text)
+  string(APPEND presets "{\"${name}\", R\"json(${text})json\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/presets.inc CONTENT "@presets@" @ONLY)
+set_source_files_properties(passes/pipeline.cc PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/generated)
+set_source_files_properties(tools/version.cc PROPERTIES COMPILE_DEFINITIONS ORTOPT_VERSION="${PROJECT_VERSION}")
+
+add_executable(ortopt ${cli_sources})
+target_link_libraries(ortopt PRIVATE ortopt_core CLI11::CLI11)
 
 if(ORTOPT_BUILD_TESTS)
   find_package(Catch2 3 CONFIG REQUIRED)

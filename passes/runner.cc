@@ -1,0 +1,70 @@
+#include "passes/runner.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "graph/infer.h"
+
+namespace ortopt {
+namespace {
+
+absl::Status BrokenBy(std::string_view culprit, const absl::Status& cause) {
+  return absl::InternalError(
+      absl::StrCat(culprit, " broke the graph: ", cause.message(),
+                   ". This is a fault in the pass; leave it out of the pipeline, and report it"));
+}
+
+absl::Status RunStep(Model& model, const Step& step, const Target& target, PassResult& result) {
+  const auto start = std::chrono::steady_clock::now();
+  const int64_t revision = model.revision();
+  PassContext context{target, result.report};
+  if (const absl::Status status = step.pass->run(model, step.options, context); !status.ok()) {
+    return absl::Status(status.code(), absl::StrCat(result.name, ": ", status.message()));
+  }
+  if (const absl::Status status = Validate(model); !status.ok()) {
+    return BrokenBy(absl::StrCat("pass '", result.name, "'"), status);
+  }
+  result.changed = model.revision() != revision;
+  result.nodes_after = result.changed ? CountNodes(model) : result.nodes_before;
+  result.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+int64_t CountNodes(const Model& model) {
+  int64_t count = 0;
+  ForEachGraph(model.graph(), [&](Graph& graph) { count += graph.num_nodes(); });
+  return count;
+}
+
+absl::StatusOr<std::vector<PassResult>> RunSteps(Model& model, std::span<const Step> steps, const Target& target,
+                                                 const RunHooks& hooks) {
+  std::vector<PassResult> results;
+  std::vector<std::string> editors;
+  int64_t nodes = CountNodes(model);
+  for (const Step& step : steps) {
+    if (hooks.before) {
+      ABSL_RETURN_IF_ERROR(hooks.before(step));
+    }
+    results.push_back({.name = step.pass->name, .nodes_before = nodes});
+    PassResult& result = results.back();
+    ABSL_RETURN_IF_ERROR(RunStep(model, step, target, result));
+    nodes = result.nodes_after;
+    if (result.changed) editors.push_back(absl::StrCat("'", result.name, "'"));
+    if (hooks.after) {
+      ABSL_RETURN_IF_ERROR(hooks.after(result));
+    }
+  }
+  if (editors.empty()) return results;
+  if (const absl::Status status = Audit(model); !status.ok()) {
+    return BrokenBy(absl::StrCat("pass ", absl::StrJoin(editors, " or ")), status);
+  }
+  DeclareInferredTypes(model);
+  return results;
+}
+
+}  // namespace ortopt

@@ -1,0 +1,18 @@
+// Results as JSON text, in ASCII, so that it is safe to print.
+#pragma once
+
+#include <string>
+
+#include "passes/pipeline.h"
+#include "tools/report.h"
+
+namespace ortopt {
+
+std::string ToJson(const OptionValue& value);  // On one line.
+std::string ToJson(const Pipeline& pipeline);  // ParsePipeline reads it back.
+std::string ToJson(const Report& report);
+
+// The JSON Schema of pipeline files.
+std::string PipelineSchema(const Registry& registry);
+
+}  // namespace ortopt

@@ -1,0 +1,69 @@
+#include "tools/stats.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace ortopt {
+namespace {
+
+void CountTensor(const Tensor& tensor, ModelStats& stats) {
+  WeightStats& weights = stats.weights[std::string(Name(tensor.dtype()))];
+  weights.tensors += 1;
+  weights.elements += tensor.num_elements();
+  weights.bytes += tensor.num_bytes();
+}
+
+void CountGraph(const Graph& graph, ModelStats& stats) {
+  stats.nodes += graph.num_nodes();
+  for (const Value* value : graph.initializers()) {
+    if (value->initializer()) CountTensor(*value->initializer(), stats);
+  }
+  for (const Node& node : graph.nodes()) {
+    ++stats.operators[node.op().name];
+    for (const Attribute& attribute : node.attributes()) {
+      if (const auto* tensor = std::get_if<TensorPtr>(&attribute.value); tensor && *tensor)
+        CountTensor(**tensor, stats);
+    }
+  }
+}
+
+}  // namespace
+
+int64_t ModelStats::FileBytes() const {
+  int64_t bytes = 0;
+  for (const ModelFile& file : files) bytes += file.bytes;
+  return bytes;
+}
+
+WeightStats ModelStats::AllWeights() const {
+  WeightStats all;
+  for (const auto& [dtype, part] : weights) {
+    all = {all.tensors + part.tensors, all.elements + part.elements, all.bytes + part.bytes};
+  }
+  return all;
+}
+
+ModelStats CollectStats(const Model& model, std::string_view provider) {
+  ModelStats stats{.ir_version = model.ir_version};
+  for (const OpsetImport& import : model.opsets()) {
+    stats.opsets[import.domain.empty() ? "ai.onnx" : import.domain] = import.version;
+  }
+  const auto count = [&](Graph& graph) { CountGraph(graph, stats); };
+  ForEachGraph(model.graph(), count);
+  for (const Function& function : model.functions) ForEachGraph(*function.body, count);
+  (void)provider;
+  return stats;
+}
+
+std::vector<OperatorChange> CompareOperators(const ModelStats& before, const ModelStats& after) {
+  std::map<std::string, OperatorChange> by_name;
+  for (const auto& [op, count] : before.operators) by_name[op].before = count;
+  for (const auto& [op, count] : after.operators) by_name[op].after = count;
+  std::vector<OperatorChange> changes;
+  for (const auto& [op, change] : by_name) changes.push_back({op, change.before, change.after});
+  std::ranges::stable_sort(changes, std::greater(),
+                           [](const OperatorChange& c) { return std::pair(std::abs(c.after - c.before), c.after); });
+  return changes;
+}
+
+}  // namespace ortopt

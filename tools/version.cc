@@ -1,0 +1,7 @@
+#include "tools/version.h"
+
+namespace ortopt {
+
+std::string_view Version() { return ORTOPT_VERSION; }
+
+}  // namespace ortopt
