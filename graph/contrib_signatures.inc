@@ -1,4 +1,4 @@
-// Written by scripts/generate_runtime_tables.py from ONNX Runtime 1.32.0. Do not edit.
+// Written by scripts/generate_runtime_tables.py from ONNX Runtime 1.16.3 to 1.32.0. Do not edit.
 {"LayerNormalization",
  "X:T Scale:V B:V?",
  "Y:V Mean:U? InvStdDev:U?",

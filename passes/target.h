@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "graph/model.h"
+#include "passes/runtime/obstacles.h"
 
 namespace ortopt {
 
@@ -20,32 +22,55 @@ enum class Capability {
   kGroupQueryAttention,      // Right for new tokens after a past.
 };
 
-// A range of ONNX Runtime releases on some providers, or plain ONNX. Rules ask it questions, and never compare versions.
+// A range of ONNX Runtime releases on some providers, or plain ONNX. Rules ask it questions, and never compare
+// versions.
 class Target {
  public:
   // `name` is auto, ort, ort-1.N or onnx; `provider` is cpu, cuda, or empty for both. `source` must be inferred.
   static absl::StatusOr<Target> Resolve(std::string_view name, std::string_view provider, const Model& source);
+  // Refuses what Resolve would, before any model is read.
+  static absl::Status CheckNames(std::string_view name, std::string_view provider);
 
   std::string name() const;  // Never "auto".
+  bool is_auto() const { return mode_ == Mode::kAuto; }
+  bool standard_only() const { return mode_ == Mode::kStandardOnly; }
   // Whether operators outside the standard may be emitted.
-  bool allows_contrib() const { return allows_contrib_; }
-  bool includes_cpu() const { return cpu_; }
-  bool includes_cuda() const { return cuda_; }
+  bool allows_contrib() const { return !standard_only() && !newer_than_known_; }
+  bool includes_cpu() const { return runtimes_.cpu; }
+  bool includes_cuda() const { return runtimes_.cuda; }
+  // For `onnx`, these are the ones that `auto` gives: rules should not emit what the source's runtimes lack.
+  const Runtimes& runtimes() const { return runtimes_; }
   int64_t max_ir_version() const;
   int64_t max_opset(std::string_view domain = "") const;
+
+  // For a pass that the user names, which may need a newer runtime than the source did: the newest release if this is
+  // `auto`, and otherwise this target.
+  Target Raised() const;
 
   // Whether every runtime of the target can run this inferred node, by its types, ranks and attributes; if not, why.
   absl::Status Accepts(const Node& node) const;
   // The same for an operator whose first type variable is `dtype`, to choose a form before building it.
   bool HasKernel(const Op& op, DType dtype) const;
+  // Whether it runs at full speed too: the CPU needs no casts around it, and a fused operator does not leave CUDA.
+  bool HasNativeKernel(const Op& op, DType dtype) const;
   bool Has(Capability capability) const;
 
  private:
-  int oldest_release_ = 0;  // The N of 1.N.
-  bool standard_only_ = false;
-  bool allows_contrib_ = false;
-  bool cpu_ = true;
-  bool cuda_ = true;
+  enum class Mode { kAuto, kNamedRelease, kStandardOnly };
+
+  bool MayEmit(const Op& op, DType dtype) const;
+  bool is_unlimited() const { return standard_only() || newer_than_known_; }
+
+  Mode mode_ = Mode::kNamedRelease;
+  Runtimes runtimes_ = {Releases::Known()};
+  bool newer_than_known_ = false;  // No release that we know loads the source's versions.
 };
+
+// The oldest release that loads an inferred model, as "1.17"; nothing if its versions are newer than we know. Unknown
+// operators, defects and nodes that no release runs do not count.
+std::optional<std::string> OldestRuntime(const Model& model, std::string_view provider = "");
+
+// Whether the model has operators that only ONNX Runtime defines.
+bool NeedsOnnxRuntime(const Model& model);
 
 }  // namespace ortopt

@@ -1,0 +1,176 @@
+#include "passes/runtime/kernels.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+
+namespace ortopt {
+namespace {
+
+using enum DType;
+
+struct KernelRow {
+  std::string_view op;
+  int first_opset;
+  int last_opset;
+  int first_release;
+  int last_release;
+  // "0=float,double out1=float": the types at each input or output where the kernel takes fewer than the signature
+  // does. Or "function".
+  std::string_view types;
+};
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): the included files decide the sizes.
+constexpr KernelRow kCpuKernels[] = {
+#include "passes/runtime/cpu_kernels.inc"
+};
+
+constexpr ContribFeature kFeatures[] = {
+#include "passes/runtime/contrib_features.inc"
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+
+constexpr DTypeSet kFloatAndHalf = {kFloat, kFloat16};
+constexpr DTypeSet kIeeeFloats = {kFloat, kFloat16, kDouble};
+constexpr DTypeSet kAllFloats = {kFloat, kFloat16, kDouble, kBfloat16};
+
+// Only the types that the oldest release with the operator already had.
+constexpr auto kFusedCudaKernels = std::to_array<std::pair<std::string_view, DTypeSet>>({
+    {"Gelu", kFloatAndHalf},
+    {"LayerNormalization", kAllFloats},
+    {"SimplifiedLayerNormalization", kAllFloats},
+    {"com.microsoft.Attention", kFloatAndHalf},
+    {"com.microsoft.BiasGelu", kAllFloats},
+    {"com.microsoft.EmbedLayerNormalization", kFloatAndHalf},
+    {"com.microsoft.FastGelu", {kFloat, kFloat16, kBfloat16}},
+    {"com.microsoft.FusedMatMul", kAllFloats},
+    {"com.microsoft.Gelu", kIeeeFloats},
+    {"com.microsoft.GroupQueryAttention", {kFloat16}},
+    {"com.microsoft.MatMulNBits", kFloatAndHalf},
+    {"com.microsoft.MultiHeadAttention", kFloatAndHalf},
+    {"com.microsoft.QuickGelu", kIeeeFloats},
+    {"com.microsoft.RotaryEmbedding", kFloatAndHalf},
+    {"com.microsoft.SkipLayerNormalization", kFloatAndHalf},
+    {"com.microsoft.SkipSimplifiedLayerNormalization", kFloatAndHalf},
+});
+
+struct Place {
+  bool is_output = false;
+  int slot = 0;
+};
+
+struct Kernel {
+  const KernelRow* row;
+  Releases releases;
+  bool is_function;
+  std::vector<std::pair<Place, DTypeSet>> limits;
+};
+
+using TypeAt = absl::FunctionRef<DType(Place)>;
+
+Kernel Parse(const KernelRow& row) {
+  Kernel kernel{&row, Releases::Between(row.first_release, row.last_release), row.types == "function"};
+  for (const std::string_view word : absl::StrSplit(row.types, ' ')) {
+    auto [where, names] = std::pair<std::string_view, std::string_view>(absl::StrSplit(word, '='));
+    Place place{.is_output = absl::ConsumePrefix(&where, "out")};
+    if (!absl::SimpleAtoi(where, &place.slot)) continue;
+    DTypeSet& dtypes = kernel.limits.emplace_back(place, DTypeSet()).second;
+    for (const std::string_view name : absl::StrSplit(names, ',')) dtypes.Insert(DTypeNamed(name).value_or(kUnknown));
+  }
+  return kernel;
+}
+
+// Parsed on first use, by each thread for itself so that no lookup takes a lock.
+const std::vector<Kernel>& KernelsOf(const Op& op) {
+  thread_local absl::flat_hash_map<const Signature*, std::vector<Kernel>> cache;
+  const auto [entry, is_new] = cache.try_emplace(op.signature);
+  if (is_new && op.signature) {
+    for (const KernelRow& row : std::ranges::equal_range(kCpuKernels, op.name, {}, &KernelRow::op)) {
+      entry->second.push_back(Parse(row));
+    }
+  }
+  return entry->second;
+}
+
+Releases MatchKernels(const Op& op, int64_t opset, TypeAt type_at, bool as_function) {
+  const auto fits = [&](const auto& limit) {
+    const DType dtype = type_at(limit.first);
+    return dtype == kUnknown || limit.second.Contains(dtype);
+  };
+  Releases releases;
+  for (const Kernel& kernel : KernelsOf(op)) {
+    if (opset < kernel.row->first_opset || opset > kernel.row->last_opset) continue;
+    if (kernel.is_function ? as_function : std::ranges::all_of(kernel.limits, fits)) {
+      releases = releases | kernel.releases;
+    }
+  }
+  return releases;
+}
+
+Releases MatchKernelsOrCasts(const Op& op, int64_t opset, TypeAt type_at, Functions functions, bool reads_half) {
+  const bool as_function = functions == Functions::kOfAnyType || kFloatAndHalf.Contains(type_at({})) ||
+                           op.name == "CastLike" || op.name == "GreaterOrEqual" || op.name == "LessOrEqual";
+  const Releases releases = MatchKernels(op, opset, type_at, as_function);
+  if (!reads_half) return releases;
+  const auto widened = [&](Place place) { return type_at(place) == kFloat16 ? kFloat : type_at(place); };
+  return releases | MatchKernels(op, opset, widened, false);
+}
+
+// The type at a place, given that of the first type variable.
+auto FirstVariableIs(const Op& op, DType dtype) {
+  return [&op, dtype](Place place) {
+    const auto* parameter = place.is_output ? op.signature->output(place.slot) : op.signature->input(place.slot);
+    const auto* first = op.signature->inputs.empty() ? op.signature->output(0) : op.signature->input(0);
+    return parameter && parameter->type_variable == first->type_variable ? dtype : kUnknown;
+  };
+}
+
+}  // namespace
+
+std::span<const ContribFeature> FeaturesOf(const Op& op) {
+  if (!op.signature || !op.signature->is_contrib) return {};
+  return std::ranges::equal_range(kFeatures, op.name, {}, &ContribFeature::op);
+}
+
+bool Uses(const Node& node, const ContribFeature& feature) {
+  std::string_view part = feature.part;
+  size_t slot = 0;
+  // An omitted input or output that is written as an empty name counts too.
+  if (absl::ConsumePrefix(&part, "input ") && absl::SimpleAtoi(part, &slot)) return slot < node.inputs().size();
+  if (absl::ConsumePrefix(&part, "output ") && absl::SimpleAtoi(part, &slot)) return slot < node.outputs().size();
+  return part.empty() || std::ranges::count(node.attributes(), part, &Attribute::name) > 0;
+}
+
+Releases RunsOnCpu(const Node& node, Functions functions) {
+  const auto type_at = [&](Place place) {
+    const Value* value = place.is_output ? node.output(place.slot) : node.input(place.slot);
+    return value ? value->dtype() : kUnknown;
+  };
+  const bool reads_half =
+      std::ranges::any_of(node.inputs(), [](const Value* input) { return input && input->dtype() == kFloat16; });
+  // The runtime may know newer versions of the operator than libonnx does.
+  const int64_t imported = std::clamp<int64_t>(node.graph().model().opset(node.op().domain), 1, 100);
+  return MatchKernelsOrCasts(node.op(), imported, type_at, functions, reads_half);
+}
+
+Releases RunsOnCpu(const Op& op, DType dtype) {
+  return MatchKernelsOrCasts(op, op.signature->since_version, FirstVariableIs(op, dtype), Functions::kOfFloat,
+                             dtype == kFloat16);
+}
+
+Releases HasCpuKernel(const Op& op, DType dtype) {
+  return MatchKernels(op, op.signature->since_version, FirstVariableIs(op, dtype), false);
+}
+
+bool HasFusedCudaKernel(const Op& op, DType dtype) {
+  return std::ranges::any_of(
+      kFusedCudaKernels, [&](const auto& kernel) { return kernel.first == op.name && kernel.second.Contains(dtype); });
+}
+
+}  // namespace ortopt
