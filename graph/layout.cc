@@ -247,12 +247,14 @@ Movement MovementOf(const Node& node) {
   return same_type ? Movement::kReshape : Movement::kNone;
 }
 
+Value* MovedInput(const Node& node) { return node.input(node.Is("Mul") && node.input(0)->constant() ? 1 : 0); }
+
 View TraceView(Value& value, absl::FunctionRef<bool(const Node&)> follow) {
   absl::InlinedVector<Value*, 8> chain = {&value};
   while (chain.size() < kMaxChainLength) {
     const Node* node = chain.back()->producer();
-    if (!node || &node->graph() != &value.graph() || !follow(*node) || !node->input(0)->shape()) break;
-    chain.push_back(node->input(0));
+    if (!node || &node->graph() != &value.graph() || !follow(*node) || !MovedInput(*node)->shape()) break;
+    chain.push_back(MovedInput(*node));
   }
   for (;; chain.pop_back()) {
     std::optional<Layout> layout = Layout::Of(*chain.back()->shape());

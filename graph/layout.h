@@ -66,13 +66,15 @@ enum class Movement {
 };
 
 Movement MovementOf(const Node& node);
+// The input whose elements the node passes on: the first, unless that is the constant factor of a product.
+Value* MovedInput(const Node& node);
 
 struct View {
   Value* source = nullptr;
   Layout layout;
 };
 
-// `value`, whose rank must be known, as a view of the furthest value that can be reached through the first inputs of
+// `value`, whose rank must be known, as a view of the furthest value that can be reached through the moved inputs of
 // nodes that `follow` accepts. An accepted node whose movement is kNone must leave every element in its place, as a
 // multiplication by a scalar does. The walk stays in the value's graph.
 View TraceView(Value& value, absl::FunctionRef<bool(const Node&)> follow);

@@ -37,6 +37,8 @@ struct Storage {
   int64_t min_external_bytes = 1024;  // Smaller tensors stay inline.
 };
 
+struct InferenceState;
+
 class Model {
  public:
   Model();
@@ -70,9 +72,8 @@ class Model {
   Storage storage;
 
   DimPool dims;
-  // Kept by inference: atoms that the main graph's operators force to equal something simpler,
-  absl::flat_hash_map<Dim, Dim> forced_dims;
-  // and by node id, the contradiction at each defective node.
+  std::shared_ptr<InferenceState> inference;  // What inference keeps between calls.
+  // By node id, the contradiction at each defective node.
   absl::flat_hash_map<int, std::string> defects;
 
  private:

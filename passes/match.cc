@@ -29,6 +29,25 @@ std::optional<double> ScalarBeside(const Value* value, const Value* other) {
   return SingleNumber(value);
 }
 
+std::optional<Scaled> AsScaled(const Node* node) {
+  if (!node || !(node->Is("Mul") || node->Is("Div")) || !IsFloat(node->input(0)->dtype())) return std::nullopt;
+  if (const std::optional<double> number = ScalarBeside(node->input(1), node->input(0))) {
+    return Scaled{node->input(0), node->Is("Mul") ? *number : 1 / *number};
+  }
+  const std::optional<double> number = node->Is("Mul") ? ScalarBeside(node->input(0), node->input(1)) : std::nullopt;
+  return number ? std::optional(Scaled{node->input(1), *number}) : std::nullopt;
+}
+
+std::optional<Biased> AsBiased(const Value* value) {
+  const Node* add = SolelyProducedBy(value, "Add");
+  for (int slot = 0; add && slot < 2; ++slot) {
+    Value* x = add->input(slot);
+    Value* bias = add->input(1 - slot);
+    if (x->rank() > 1 && bias->shape() == Shape{x->shape()->back()}) return Biased{x, bias};
+  }
+  return std::nullopt;
+}
+
 bool IsNear(double actual, double wanted, DType dtype, int roundings) {
   return actual == wanted || std::abs(actual - wanted) <= roundings * Epsilon(dtype) * std::abs(wanted);
 }

@@ -21,6 +21,20 @@ std::optional<double> SingleNumber(const Value* value);
 // The same, if broadcasting it against `other` cannot raise the rank.
 std::optional<double> ScalarBeside(const Value* value, const Value* other);
 
+// A product or quotient of a value and a scalar.
+struct Scaled {
+  Value* x;
+  double scale;
+};
+std::optional<Scaled> AsScaled(const Node* node);
+
+// A sum with one reader, of a value and a vector as long as its last axis.
+struct Biased {
+  Value* x;
+  Value* bias;
+};
+std::optional<Biased> AsBiased(const Value* value);
+
 // Whether `actual` is `wanted`, to within `roundings` roundings in `dtype`.
 bool IsNear(double actual, double wanted, DType dtype, int roundings = 1);
 
