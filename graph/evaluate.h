@@ -14,4 +14,7 @@ namespace ortopt {
 // or be undefined at run time (an index out of range, an integer division by zero).
 std::optional<std::vector<TensorPtr>> Evaluate(const Node& node, std::span<const TensorPtr> inputs);
 
+// Whether Evaluate has a kernel for the node at all.
+bool CanEvaluate(const Node& node);
+
 }  // namespace ortopt
