@@ -33,6 +33,10 @@ def count_operators(path: Path) -> Counter[str]:
     return Counter(node.op_type for body in (model.graph, *model.functions) for node in all_nodes(body))
 
 
+def output_names(path: Path) -> list[str]:
+    return [value.name for value in onnx.load(path, load_external_data=False).graph.output]
+
+
 def defined_places(feed: Arrays, outputs: list[str]) -> Arrays:
     """Masks out what a causal decoder computes for left padding, whose queries see no key at all."""
     if "attention_mask" not in feed or not any(name.startswith("present") for name in outputs):
@@ -62,15 +66,26 @@ class Case:
     def model(self) -> Path:
         return self.folder / "model.onnx"
 
+    def files(self) -> list[Path]:
+        """The model and its external data."""
+        return sorted(self.folder.glob("model.onnx*"))
+
     def is_complete(self) -> bool:
         return (self.folder / "case.json").exists()
 
     def description(self) -> dict[str, Any]:
         return json.loads((self.folder / "case.json").read_text())
 
-    def tolerance(self) -> dict[str, float]:
+    def tolerance(self) -> tuple[float, float]:
+        """Relative and absolute."""
         description = self.description()
-        return {"rtol": description.get("rtol", 1e-4), "atol": description.get("atol", 1e-5)}
+        return description.get("rtol", 1e-4), description.get("atol", 1e-5)
+
+    def is_torchscript_decoder(self) -> bool:
+        """TorchScript names a node after its module's path, with slashes. Dynamo does not."""
+        graph = onnx.load(self.model, load_external_data=False).graph
+        has_cache = any(value.name.startswith("present") for value in graph.output)
+        return has_cache and any(node.name.startswith("/") for node in all_nodes(graph))
 
     def feeds(self) -> Iterator[tuple[Arrays, Arrays]]:
         """Yields each set of inputs, with the places where the outputs are defined."""
@@ -78,9 +93,12 @@ class Case:
             defined = self.folder / "defined" / file.name
             yield dict(np.load(file)), dict(np.load(defined)) if defined.exists() else {}
 
-    def complete(self, feeds: list[Arrays], description: dict[str, Any]) -> None:
-        """Writes everything but the model. case.json comes last, so that an interrupted case is made again."""
-        outputs = [value.name for value in onnx.load(self.model, load_external_data=False).graph.output]
+    def complete(self, feeds: list[Arrays], description: dict[str, Any], outputs: list[str] | None = None) -> None:
+        """Writes everything but the model. case.json comes last, so that an interrupted case is made again.
+
+        `outputs` gives the names of the outputs, for a model that is too large to parse.
+        """
+        outputs = outputs or output_names(self.model)
         for index, feed in enumerate(feeds):
             for kind, arrays in (("feeds", feed), ("defined", defined_places(feed, outputs))):
                 if arrays:

@@ -60,7 +60,7 @@ def feeds_from_declarations(model: Path, steps: list[Step], sizes: dict[str, int
 
 
 def _fill(value: onnx.ValueInfoProto, step: Step, sizes: dict[str, int]) -> np.ndarray:
-    text = text_inputs(step, vocabulary=5000)
+    text = text_inputs(step, vocabulary=100)
     if value.name in text:
         return text[value.name]
     if value.name == "use_cache_branch":

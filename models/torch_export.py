@@ -27,7 +27,7 @@ class Flattened(torch.nn.Module):
         self.outputs = [first_output, *(name.replace(PAST, "present") for name in self.past)]
         self.eval()
 
-    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         arguments: dict[str, Any] = dict(zip(self.inputs, tensors, strict=True))
         if not self.past:
             return (self.model(**arguments)[0],)
@@ -40,8 +40,11 @@ class Flattened(torch.nn.Module):
         first_output = self.model(**arguments, use_cache=True)[0]
         return first_output, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
+    def tensors(self, feed: Arrays) -> list[torch.Tensor]:
+        return [torch.from_numpy(feed[name]) for name in self.inputs]
+
     def run(self, feed: Arrays) -> Arrays:
-        outputs = self(*(torch.from_numpy(feed[name]) for name in self.inputs))
+        outputs = self(self.tensors(feed))
         return {name: tensor.numpy() for name, tensor in zip(self.outputs, outputs, strict=True)}
 
     def dynamic_axes(self, name: str) -> dict[int, str]:
@@ -86,10 +89,9 @@ def _drop_stack_traces(path: Path) -> None:
 def export(model: Flattened, example: Arrays, path: Path, dynamo: bool, opset: int) -> None:
     options: dict[str, Any] = {"input_names": model.inputs, "output_names": model.outputs, "opset_version": opset}
     if dynamo:
-        options |= {"dynamic_shapes": (tuple(map(model.dynamic_axes, model.inputs)),), "external_data": False}
+        options |= {"dynamic_shapes": ([model.dynamic_axes(name) for name in model.inputs],), "external_data": False}
     else:
         options["dynamic_axes"] = {name: model.dynamic_axes(name) for name in model.inputs + model.outputs}
-    tensors = tuple(torch.from_numpy(example[name]) for name in model.inputs)
     with _traceable_masks():
-        torch.onnx.export(model, tensors, path, dynamo=dynamo, verbose=False, **options)
+        torch.onnx.export(model, (model.tensors(example),), path, dynamo=dynamo, verbose=False, **options)
     _drop_stack_traces(path)

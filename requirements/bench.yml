@@ -6,3 +6,4 @@ dependencies:
   - pip
   - pytorch-cpu 2.9.* cpu_generic*
   - torchvision
+  - time

@@ -1,0 +1,79 @@
+"""How fast the results load and run, with the runtime's default optimizations on."""
+
+import statistics
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bench.peers import OPTIMIZERS
+from bench.report import print_table, progress, ratio
+from bench.results import Result, ortopt_result, peer_result
+from bench.settings import Settings
+from models.case import Arrays
+from models.catalog import fetch
+from models.feeds import Step, feeds_from_declarations
+from models.runtime import open_session
+
+ROUNDS = 9
+SOURCE = "plain export"
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    steps: dict[str, Step]
+    sizes: dict[str, int] = field(default_factory=dict)
+
+
+WORKLOADS = (
+    Workload("minilm", {"128 tokens": Step(1, 128)}),
+    Workload("resnet-50", {"one image": Step(1, 1)}, {"num_channels": 3, "height": 224, "width": 224}),
+    Workload("gpt2", {"prefill 128": Step(1, 128), "decode, 512 cached": Step(1, 1, past=512)}),
+    Workload("smollm2", {"prefill 128": Step(1, 128), "decode, 4,096 cached": Step(1, 1, past=4096)}),
+)
+
+
+def _time_models(models: dict[str, Path], feeds: list[Arrays]) -> dict[str, list[float]]:
+    """Returns, for each model, the seconds to load it and then the median seconds for each feed."""
+    sessions, seconds = {}, {}
+    for name, model in models.items():
+        model.read_bytes()  # Loading is timed from the page cache.
+        start = time.perf_counter()
+        sessions[name] = open_session(model, optimize=True)
+        seconds[name] = [time.perf_counter() - start]
+    for feed in feeds:
+        runs: dict[str, list[float]] = {name: [] for name in models}
+        for _ in range(1 + ROUNDS):  # In turns, so that a drift in the machine's speed hits all alike.
+            for name, session in sessions.items():
+                start = time.perf_counter()
+                session.run(None, feed)
+                runs[name].append(time.perf_counter() - start)
+        for name in models:
+            seconds[name].append(statistics.median(runs[name][1:]))  # The first run allocates.
+    return seconds
+
+
+def _compare(workload: Workload, settings: Settings) -> None:
+    case = fetch(workload.model)
+    results = {"ortopt": ortopt_result(case, settings.scratch / "latency.onnx"), SOURCE: Result(case.model, "")}
+    results |= {peer: peer_result(peer, case) for peer in (*OPTIMIZERS, "onnxscript-for-ort")}
+    progress(f"running {case.name}")
+    feeds = feeds_from_declarations(case.model, list(workload.steps.values()), workload.sizes)
+    seconds = _time_models({name: result.model for name, result in results.items() if not result.fault}, feeds)
+
+    def cells(name: str) -> list[str]:
+        if name not in seconds:
+            return [results[name].fault]
+        if name == "ortopt" or "ortopt" not in seconds:
+            return [f"{1000 * own:.1f}" for own in seconds[name]]
+        pairs = zip(seconds[name], seconds["ortopt"], strict=True)
+        return [f"{1000 * own:.1f} ({ratio(own / ours)})" for own, ours in pairs]
+
+    rows = [[name, *cells(name)] for name in results]
+    print_table(f"Milliseconds on the runtime: {case.name}", ["result of", "load", *workload.steps], rows)
+
+
+def run_latency(settings: Settings) -> None:
+    """load and run times of the results, beside the plain export's and the peers'"""
+    for workload in WORKLOADS[:1] if settings.small else WORKLOADS:
+        _compare(workload, settings)

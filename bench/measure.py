@@ -1,0 +1,102 @@
+"""Times whole processes side by side."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench import peers
+from bench.report import progress, ratio, size
+from bench.settings import ORTOPT, TOOLS, Settings
+from models.case import Case
+
+OWN_LIMIT_SECONDS = 600
+MAX_RUNS = 5
+# A tool is run again until it has used this much time, so slow ones, whose times vary least, run once.
+ENOUGH_SECONDS = 4
+TIMED_OUT = 124  # The exit status of `timeout`.
+COST_HEADERS = ("tool", "seconds", "/ ortopt", "peak memory", "/ ortopt")
+
+Command = list[str | Path]
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float
+    peak_bytes: int
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class Tool:
+    command: Command  # Writes into the working directory.
+    limit_seconds: float = OWN_LIMIT_SECONDS
+    min_runs: int = 1
+
+
+def ortopt(case: Case, *arguments: str, min_runs: int = 3) -> Tool:
+    return Tool([ORTOPT, case.model, "-o", "result.onnx", "--quiet", *arguments], min_runs=min_runs)
+
+
+def cp(case: Case) -> Tool:
+    return Tool(["cp", "--reflink=never", *case.files(), "."], min_runs=3)
+
+
+def peer(name: str, case: Case, settings: Settings) -> Tool:
+    result = settings.scratch / "timed" / "result.onnx"
+    return Tool([sys.executable, peers.__file__, name, case.model, result], settings.limit_seconds)
+
+
+def _run_once(tool: Tool, scratch: Path) -> Cost:
+    folder, peak = scratch / "timed", scratch / "peak.txt"
+    folder.mkdir()
+    os.sync()  # Otherwise this run pays for writing out what the last one left in the page cache.
+    # A child of this process would report our own peak as its least; GNU time is small.
+    meter: Command = [TOOLS / "time", "--quiet", "--format=%M", f"--output={peak}", "timeout", str(tool.limit_seconds)]
+    start = time.perf_counter()
+    done = subprocess.run(meter + tool.command, cwd=folder, capture_output=True, text=True, errors="replace")
+    seconds = time.perf_counter() - start
+    shutil.rmtree(folder)
+    if done.returncode == TIMED_OUT:
+        return Cost(seconds, 0, f"over {tool.limit_seconds:g}")
+    if done.returncode:
+        progress(f"exit status {done.returncode}: {done.stderr.strip()[-300:]}")
+        return Cost(seconds, 0, "fails")
+    return Cost(seconds, 1024 * int(peak.read_text()))
+
+
+def _is_settled(tool: Tool, runs: list[Cost]) -> bool:
+    enough = len(runs) >= tool.min_runs and sum(run.seconds for run in runs) >= ENOUGH_SECONDS
+    return enough or any(run.failure for run in runs)
+
+
+def measure(tools: dict[str, Tool], settings: Settings) -> dict[str, Cost]:
+    """Runs the tools in turns, so that a drift in the machine's speed hits all alike. Median time, highest peak."""
+    runs: dict[str, list[Cost]] = {name: [] for name in tools}
+    for _ in range(MAX_RUNS):
+        for name, tool in tools.items():
+            if not _is_settled(tool, runs[name]):
+                runs[name].append(_run_once(tool, settings.scratch))
+                progress(f"{name}: {runs[name][-1].seconds:.3f} s")
+    return {
+        name: Cost(statistics.median(c.seconds for c in costs), max(c.peak_bytes for c in costs), costs[-1].failure)
+        for name, costs in runs.items()
+    }
+
+
+def cost_cells(cost: Cost, ours: Cost) -> list[str]:
+    if cost.failure:
+        return [cost.failure, "", "", ""]
+    ratios = (
+        ["", ""] if ours.failure else [ratio(cost.seconds / ours.seconds), ratio(cost.peak_bytes / ours.peak_bytes)]
+    )
+    return [f"{cost.seconds:.3g}", ratios[0], size(cost.peak_bytes), ratios[1]]
+
+
+def cost_rows(costs: dict[str, Cost]) -> list[Sequence[str]]:
+    return [[name, *cost_cells(cost, costs["ortopt"])] for name, cost in costs.items()]
