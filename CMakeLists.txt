@@ -19,6 +19,8 @@ find_package(ONNX CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(Eigen3 CONFIG REQUIRED)
+find_package(hwy CONFIG REQUIRED)
+find_package(miniz CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
@@ -31,7 +33,8 @@ target_include_directories(ortopt_core PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ortopt_core
   PUBLIC absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::node_hash_map
          absl::status_macros absl::statusor absl::str_format absl::strings absl::time nlohmann_json::nlohmann_json
-  PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf Eigen3::Eigen Threads::Threads ${XXHASH_LIBRARY})
+  PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf Eigen3::Eigen hwy::hwy miniz::miniz Threads::Threads
+          ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
 
 # The presets are built in, as {"name", "text"} pairs.
 file(GLOB preset_files CONFIGURE_DEPENDS configs/*.json)

@@ -10,6 +10,8 @@ dependencies:
   - catch2 3.*
   - xxhash
   - eigen
+  - libhwy 1.*
+  - miniz
   - cmake
   - ninja
   - ccache

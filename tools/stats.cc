@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "passes/target.h"
+
 namespace ortopt {
 namespace {
 
@@ -51,7 +53,8 @@ ModelStats CollectStats(const Model& model, std::string_view provider) {
   const auto count = [&](Graph& graph) { CountGraph(graph, stats); };
   ForEachGraph(model.graph(), count);
   for (const Function& function : model.functions) ForEachGraph(*function.body, count);
-  (void)provider;
+  stats.oldest_runtime = OldestRuntime(model, provider).value_or("");
+  stats.needs_onnx_runtime = NeedsOnnxRuntime(model);
   return stats;
 }
 
