@@ -23,6 +23,7 @@ std::vector<std::string> Registry::Names() const {
 const Registry& BuiltInPasses() {
   static const Registry kRegistry = [] {
     Registry registry;
+    AddSimplifyPasses(registry);
     return registry;
   }();
   return kRegistry;

@@ -1,0 +1,17 @@
+// Stores each constant once, and computes each expression once.
+#pragma once
+
+#include <vector>
+
+#include "passes/rewriter.h"
+
+namespace ortopt {
+
+// Turns Constant nodes, and the initializers of subgraphs, into initializers of the main graph. Returns how many.
+int LiftConstants(Model& model);
+
+// These rules remember what they have seen, so each call gives rules for one run on one model.
+std::vector<Rule> SharingRules();
+std::vector<Rule> TiedWeightRules();
+
+}  // namespace ortopt

@@ -1,0 +1,112 @@
+// The simplify pass: every rewrite that keeps the result and needs no fused operator.
+#include <algorithm>
+#include <iterator>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "graph/infer.h"
+#include "passes/inline.h"
+#include "passes/registry.h"
+#include "passes/simplify/rules.h"
+#include "passes/simplify/set_inputs.h"
+#include "passes/simplify/sharing.h"
+
+namespace ortopt {
+namespace {
+
+constexpr std::string_view kInlineFunctions = "inline-functions";
+
+// At each node the first rule that fires wins. Those that only remove come first, and sharing comes before folding so
+// that twins are folded once.
+std::vector<Rule> AllRules() {
+  std::vector<Rule> rules;
+  for (const auto family : {IdleNodeRules, SharingRules, ControlFlowRules, SequenceRules, ArithmeticRules,
+                            ActivationRules, PaddingRules, EinsumRules, TiedWeightRules}) {
+    std::ranges::move(family(), std::back_inserter(rules));
+  }
+  return rules;
+}
+
+std::vector<std::string> RuleNames() {
+  std::vector<std::string> names = {std::string(kInlineFunctions)};
+  for (const Rule& rule : AllRules()) names.push_back(rule.name);
+  std::ranges::sort(names);
+  names.erase(std::unique(names.begin(), names.end()), names.end());
+  return names;
+}
+
+void Count(PassReport& report, std::string_view step, int count) {
+  if (count > 0) report.applied[std::string(step)] += count;
+}
+
+bool IsOverridable(const Value& input) { return input.initializer() && !input.constant(); }
+
+void FreezeInitializers(Model& model, PassReport& report) {
+  const auto count =
+      static_cast<int>(std::ranges::count_if(model.graph().inputs(), [](Value* v) { return IsOverridable(*v); }));
+  if (count == 0) return;
+  model.graph().EraseInputs(IsOverridable);
+  InferModel(model);
+  Count(report, "freeze-initializers", count);
+}
+
+void AdviseFreezing(const Model& model, PassReport& report) {
+  const auto count = std::ranges::count_if(
+      model.graph().inputs(), [](const Value* input) { return IsOverridable(*input) && !input->uses().empty(); });
+  if (count == 0) return;
+  report.notes.push_back(absl::StrFormat(
+      "%d %s, which a caller may override, so nothing is folded into %s; if no caller does, "
+      "set freeze_initializers on the simplify pass",
+      count, count == 1 ? "initializer is also an input" : "initializers are also inputs", count == 1 ? "it" : "them"));
+}
+
+void InlineLocalFunctions(Model& model, PassReport& report) {
+  const InlinedCalls calls = InlineFunctions(model, [](const Function& function) { return !MayHaveKernel(function); });
+  Count(report, kInlineFunctions, calls.count);
+  for (const absl::Status& failure : calls.failures) {
+    report.declined.push_back({std::string(kInlineFunctions), "a call", std::string(failure.message())});
+  }
+}
+
+struct Simplify {
+  struct Options {
+    std::vector<std::string> skip;
+    bool freeze_initializers = false;
+
+    static void Describe(OptionTable<Options>& table) {
+      table.Add("skip", &Options::skip, "Rules to leave out.").OneOf(RuleNames());
+      table.Add("freeze_initializers", &Options::freeze_initializers,
+                "Make constants of the initializers that are also inputs. Callers can then no longer override them.");
+    }
+  };
+  static constexpr std::string_view kName = "simplify";
+  static constexpr std::string_view kSummary =
+      "Fold constants and shape arithmetic, and remove the nodes and weights that the result does not need.";
+
+  static absl::Status Run(Model& model, const Options& options, PassContext& context) {
+    const auto is_skipped = [&](std::string_view name) { return std::ranges::count(options.skip, name) > 0; };
+    PassReport& report = context.report;
+    if (options.freeze_initializers) FreezeInitializers(model, report);
+    if (!is_skipped(kInlineFunctions)) InlineLocalFunctions(model, report);
+    Count(report, "lift-constants", LiftConstants(model));
+
+    std::vector<Rule> rules = AllRules();
+    std::erase_if(rules, [&](const Rule& rule) { return is_skipped(rule.name); });
+    ABSL_RETURN_IF_ERROR(ApplyRules(model, rules, context));
+
+    Count(report, "unused-functions", RemoveUnusedFunctions(model));
+    Count(report, "unused-opsets", RemoveUnusedOpsets(model));
+    AdviseFreezing(model, report);
+    return absl::OkStatus();
+  }
+};
+
+}  // namespace
+
+void AddSimplifyPasses(Registry& registry) {
+  registry.Add<Simplify>();
+  registry.Add<SetShapes>();
+  registry.Add<SetInputs>();
+}
+
+}  // namespace ortopt

@@ -1,0 +1,166 @@
+// A language model's output layer is often its embedding table, which exporters store again, transposed. The product
+// reads the table instead, through an operator that takes its right operand transposed and so runs as fast as before.
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "passes/match.h"
+#include "passes/simplify/sharing.h"
+
+namespace ortopt {
+namespace {
+
+constexpr std::string_view kFusedMatMul = "com.microsoft.FusedMatMul";
+constexpr int64_t kMinBytes = 1024;
+constexpr int64_t kBandBytes = 4 << 20;
+constexpr int64_t kSamples = 16;
+
+bool IsFloatMatrix(const Value* value) {
+  const TensorPtr& tensor = value->constant();
+  return tensor && tensor->rank() == 2 && IsFloat(tensor->dtype()) && tensor->num_bytes() >= kMinBytes;
+}
+
+// Elements from along the diagonal, which is the same for a matrix and its transpose.
+std::string SampleDiagonal(const Tensor& matrix) {
+  const int64_t size = BitWidth(matrix.dtype()) / 8;
+  const int64_t length = std::ranges::min(matrix.dims());
+  std::string sample(kSamples * size, '\0');
+  for (int64_t i = 0; i < kSamples; ++i) {
+    const int64_t at = i * length / kSamples * (matrix.dims()[1] + 1);
+    // The full comparison fails on what cannot be read.
+    matrix.Read(at * size, std::as_writable_bytes(std::span(sample)).subspan(i * size, size)).IgnoreError();
+  }
+  return sample;
+}
+
+// `a` is rows by columns, and `b` columns by rows. Goes by strips that stay in the cache.
+template <typename Word>
+bool AreTransposes(const Word* a, const Word* b, int64_t rows, int64_t columns) {
+  constexpr int64_t kStrip = 16;
+  Word difference = 0;
+  for (int64_t first = 0; first < rows && difference == 0; first += kStrip) {
+    const int64_t last = std::min(first + kStrip, rows);
+    for (int64_t column = 0; column < columns; ++column) {
+      for (int64_t row = first; row < last; ++row) difference |= a[row * columns + column] ^ b[column * rows + row];
+    }
+  }
+  return difference == 0;
+}
+
+// Compares a band of `a`'s rows at a time.
+template <typename Word>
+bool AreTransposes(const Tensor& a, const Tensor& b) {
+  constexpr int64_t kSize = sizeof(Word);
+  const int64_t rows = a.dims()[0];
+  const int64_t columns = a.dims()[1];
+  // An odd height keeps the columns of a band from falling into the same cache sets.
+  const int64_t height = std::min(kBandBytes / (columns * kSize) | 1, rows);
+  std::vector<Word> band_a(height * columns);
+  std::vector<Word> band_b(height * columns);
+  const auto read = [](const Tensor& from, int64_t first, std::span<Word> out) {
+    return from.Read(first * kSize, std::as_writable_bytes(out)).ok();
+  };
+  for (int64_t first = 0; first < rows; first += height) {
+    const int64_t count = std::min(height, rows - first);
+    if (!read(a, first * columns, std::span(band_a).first(count * columns))) return false;
+    for (int64_t column = 0; column < columns; ++column) {
+      if (!read(b, column * rows + first, std::span(band_b).subspan(column * count, count))) return false;
+    }
+    if (!AreTransposes(band_a.data(), band_b.data(), count, columns)) return false;
+  }
+  return true;
+}
+
+bool AreTransposes(const Tensor& a, const Tensor& b) {
+  if (a.dims()[0] < a.dims()[1]) return AreTransposes(b, a);  // Short rows bound the band.
+  const int bits = BitWidth(a.dtype());
+  return bits == 16   ? AreTransposes<uint16_t>(a, b)
+         : bits == 32 ? AreTransposes<uint32_t>(a, b)
+                      : AreTransposes<uint64_t>(a, b);
+}
+
+// The operator that can do the reader's work on the transposed weight; empty if there is none.
+std::string_view TransposingForm(const Use& use, const Rewriter& rw) {
+  const Node& node = *use.node;
+  if (use.slot != 1 || !(node.Is("Gemm") || node.Is("MatMul"))) return "";
+  // Before opset 11, a Gemm needs a bias.
+  if (node.Is("Gemm") || (node.input(0)->rank() == 2 && rw.model().opset() >= 11)) return "Gemm";
+  const bool can_fuse = node.input(0)->rank() >= 2 && rw.CanEmit(kFusedMatMul, node.input(1)->dtype());
+  return can_fuse && rw.target().allows_contrib() ? kFusedMatMul : "";
+}
+
+class TiedWeights {
+ public:
+  Outcome Apply(Node& node, Rewriter& rw) {
+    if (node.Is("Gather")) {
+      if (IsFloatMatrix(node.input(0)) && tables_.insert(node.input(0)).second) AddTable(*node.input(0));
+      return Outcome::kNoMatch;
+    }
+    const Value& weight = *node.input(1);
+    const Node* transpose = SolelyProducedBy(&weight, "Transpose");
+    const bool swaps = transpose && transpose->GetInts("perm").value_or(Ints{1, 0}) == Ints{1, 0};
+    Value* table = swaps && tables_.contains(transpose->input(0)) ? transpose->input(0) : Candidate(weight);
+    if (!table) return Outcome::kNoMatch;
+    if (std::ranges::any_of(weight.uses(), [&](const Use& use) { return TransposingForm(use, rw).empty(); })) {
+      return rw.Decline("'%s' may be the transpose of '%s', but the target has no operator that reads that as fast",
+                        weight.name, table->name);
+    }
+    if (!swaps && !Confirm(*table, weight)) return Outcome::kNoMatch;
+
+    std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
+    inputs[1] = table;
+    Attributes attributes = node.attributes();
+    std::erase_if(attributes, [](const Attribute& attribute) { return attribute.name == "transB"; });
+    attributes.push_back({"transB", int64_t{node.GetInt("transB").value_or(0) == 0}});
+    Value* product = rw.Add(TransposingForm({&node, 1}, rw), inputs, attributes);
+    return rw.Replace(node.output(), product, SameShape::kByConstruction);
+  }
+
+ private:
+  struct Kind {
+    std::vector<Value*> unsampled;  // A table is not read until a weight has its shape, transposed.
+    absl::flat_hash_map<std::string, Value*> by_sample;
+  };
+
+  void AddTable(Value& table) { kinds_[{table.dtype(), table.constant()->dims()}].unsampled.push_back(&table); }
+
+  // The table whose sample agrees with the weight's, or null.
+  Value* Candidate(const Value& weight) {
+    if (!IsFloatMatrix(&weight) || tables_.contains(&weight)) return nullptr;
+    const Ints& dims = weight.constant()->dims();
+    const auto kind = kinds_.find(std::pair(weight.dtype(), Ints{dims[1], dims[0]}));
+    if (kind == kinds_.end()) return nullptr;
+    auto& by_sample = kind->second.by_sample;
+    for (Value* table : std::exchange(kind->second.unsampled, {})) {
+      if (!table->removed()) by_sample[SampleDiagonal(*table->constant())] = table;
+    }
+    const auto [sample, is_new] = samples_.try_emplace(&weight);
+    if (is_new) sample->second = SampleDiagonal(*weight.constant());
+    const auto found = by_sample.find(sample->second);
+    return found == by_sample.end() || found->second->removed() ? nullptr : found->second;
+  }
+
+  bool Confirm(const Value& table, const Value& weight) {
+    const auto [verdict, is_new] = verdicts_.try_emplace({&table, &weight});
+    if (is_new) verdict->second = AreTransposes(*table.constant(), *weight.constant());
+    return verdict->second;
+  }
+
+  absl::flat_hash_set<const Value*> tables_;
+  absl::flat_hash_map<std::pair<DType, Ints>, Kind> kinds_;
+  absl::flat_hash_map<const Value*, std::string> samples_;
+  absl::flat_hash_map<std::pair<const Value*, const Value*>, bool> verdicts_;
+};
+
+}  // namespace
+
+std::vector<Rule> TiedWeightRules() {
+  return {{"tied-weights",
+           {"Gather", "MatMul", "Gemm"},
+           std::bind_front(&TiedWeights::Apply, std::make_shared<TiedWeights>())}};
+}
+
+}  // namespace ortopt
