@@ -59,9 +59,9 @@ Releases AcceptModel(const Model& model, Runtimes runtimes, Obstacle::Kind milde
 
 Runtimes OnProvider(std::string_view provider) { return {.cpu = provider != "cuda", .cuda = provider != "cpu"}; }
 
-int FirstReleaseWith(Capability capability) {
+int FirstReleaseWith(Capability capability, bool cuda) {
   switch (capability) {
-    case Capability::kAttentionUnidirectional:
+    case Capability::kAttentionUnidirectional: return cuda ? kFirstUnidirectionalOnCuda : 17;
     case Capability::kRotaryHeads: return 17;
     case Capability::kSkipRmsNormBias:
     case Capability::kGroupQueryAttention: return 20;
@@ -101,6 +101,12 @@ absl::StatusOr<Target> Target::Resolve(std::string_view name, std::string_view p
   return target;
 }
 
+Target Target::Unchecked() {
+  Target target;
+  target.mode_ = Mode::kUnchecked;
+  return target;
+}
+
 std::string Target::name() const {
   return is_unlimited() ? "onnx" : absl::StrCat("ort-", ReleaseName(runtimes_.releases.oldest()));
 }
@@ -125,6 +131,7 @@ absl::Status Target::Accepts(const Node& node) const {
   if (op.signature->is_contrib && !allows_contrib()) {
     return absl::FailedPreconditionError(absl::StrCat(op.name, " is not a standard operator at this opset"));
   }
+  if (mode_ == Mode::kUnchecked) return absl::OkStatus();
   const std::vector<Obstacle> obstacles = FindObstacles(node, runtimes_);
   return obstacles.empty() ? absl::OkStatus() : absl::FailedPreconditionError(obstacles.front().ToString());
 }
@@ -149,7 +156,9 @@ bool Target::HasNativeKernel(const Op& op, DType dtype) const {
   return !includes_cuda() || !op.signature->is_contrib || HasFusedCudaKernel(op, dtype);
 }
 
-bool Target::Has(Capability capability) const { return runtimes_.releases.oldest() >= FirstReleaseWith(capability); }
+bool Target::Has(Capability capability) const {
+  return runtimes_.releases.oldest() >= FirstReleaseWith(capability, includes_cuda());
+}
 
 std::optional<std::string> OldestRuntime(const Model& model, std::string_view provider) {
   const Releases accepting = AcceptModel(model, OnProvider(provider), Obstacle::Kind::kFails);

@@ -20,6 +20,8 @@ enum class Capability {
   kAttentionUnidirectional,  // MultiHeadAttention has the attribute.
   kRotaryHeads,              // RotaryEmbedding takes 4-D input, num_heads and rotary_embedding_dim.
   kGroupQueryAttention,      // Right for new tokens after a past.
+  kGroupQuerySoftcap,
+  kGroupQueryWindowCountsSelf,  // A local_window_size of w sees w keys. Older releases see w + 1.
 };
 
 // A range of ONNX Runtime releases on some providers, or plain ONNX. Rules ask it questions, and never compare
@@ -30,6 +32,9 @@ class Target {
   static absl::StatusOr<Target> Resolve(std::string_view name, std::string_view provider, const Model& source);
   // Refuses what Resolve would, before any model is read.
   static absl::Status CheckNames(std::string_view name, std::string_view provider);
+
+  // Accepts every known operator. For lowerings, whose result is checked against the real target afterwards.
+  static Target Unchecked();
 
   std::string name() const;  // Never "auto".
   bool is_auto() const { return mode_ == Mode::kAuto; }
@@ -56,7 +61,7 @@ class Target {
   bool Has(Capability capability) const;
 
  private:
-  enum class Mode { kAuto, kNamedRelease, kStandardOnly };
+  enum class Mode { kAuto, kNamedRelease, kStandardOnly, kUnchecked };
 
   bool MayEmit(const Op& op, DType dtype) const;
   bool is_unlimited() const { return standard_only() || newer_than_known_; }

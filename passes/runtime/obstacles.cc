@@ -22,6 +22,7 @@ class Findings {
  public:
   explicit Findings(const Runtimes& runtimes) : runtimes_(runtimes) {}
 
+  bool cpu() const { return runtimes_.cpu; }
   bool cuda() const { return runtimes_.cuda; }
   bool Concerns(Releases releases) const { return !(releases & runtimes_.releases).empty(); }
   void Add(Obstacle::Kind kind, Releases releases, std::string_view reason) {
@@ -134,6 +135,9 @@ void CheckPackedAttention(const Node& node, Findings& found) {
 }
 
 void CheckMultiHeadAttention(const Node& node, Findings& found) {
+  if (found.cuda() && node.GetInt("unidirectional") != 0) {
+    found.Add(kUnproved, Releases::Before(kFirstUnidirectionalOnCuda), "may reject 'unidirectional' on CUDA");
+  }
   if (node.FindInput("past_key") && !node.output(1)) {
     found.Add(kUnproved, kAll, "drops the past of a MultiHeadAttention that has no present outputs");
   }
@@ -143,15 +147,27 @@ void CheckMultiHeadAttention(const Node& node, Findings& found) {
   CheckAttentionBias(node, found);
 }
 
+void CheckGroupQueryAttention(const Node& node, Findings& found) {
+  const Shape& query = ShapeOf(node.input(0));
+  const bool one_token = query.size() == 3 && query[1] == Dim(1);
+  if (found.cpu() && node.FindInput("past_key") && !one_token) {
+    found.Add(kWrong, Releases::Before(20), "is wrong for several tokens after a past in GroupQueryAttention");
+  }
+  if (node.GetInt("local_window_size") > 0) {
+    found.Add(kWrong, Releases::Before(24), "lets the window of GroupQueryAttention see one key too many");
+  }
+}
+
 void CheckMatMulNBits(const Node& node, Findings& found) {
   const int64_t bits = node.GetInt("bits").value_or(0);
   const int64_t block_size = node.GetInt("block_size").value_or(0);
   if (block_size < 16 || block_size > 256 || !std::has_single_bit(static_cast<uint64_t>(block_size))) {
-    found.Add(kWrong, kAll, "needs a block size of 16, 32, 64, 128 or 256 in MatMulNBits");
+    found.Add(block_size == 512 ? kWrong : kFails, block_size == 512 ? Releases::Before(32) : kAll,
+              "needs a block size of 16, 32, 64, 128 or 256 in MatMulNBits");
     return;
   }
   const bool int8_activations = node.GetInt("accuracy_level") == 4;
-  const int first_release = bits == 8 && int8_activations ? 22 : 24;
+  const int first_release = bits != 8 ? 24 : int8_activations ? 22 : 23;
   if (bits != 4) {
     found.Add(kFails, bits == 2 || bits == 8 ? Releases::Before(first_release) : kAll,
               absl::StrCat("has no MatMulNBits of ", bits, " bits"));
@@ -180,6 +196,7 @@ Check CheckFor(const Op& op) {
       {"com.microsoft.BiasGelu", CheckGeluWithBias},
       {"com.microsoft.FastGelu", CheckGeluWithBias},
       {"com.microsoft.Gelu", CheckGelu},
+      {"com.microsoft.GroupQueryAttention", CheckGroupQueryAttention},
       {"com.microsoft.MatMulNBits", CheckMatMulNBits},
       {"com.microsoft.MultiHeadAttention", CheckMultiHeadAttention},
       {"com.microsoft.RotaryEmbedding", CheckRotary},

@@ -9,6 +9,9 @@
 
 namespace ortopt {
 
+// Older CUDA kernels of MultiHeadAttention refuse `unidirectional`. The release that ended this is a cautious estimate.
+inline constexpr int kFirstUnidirectionalOnCuda = 23;
+
 struct Runtimes {
   Releases releases;
   bool cpu = true;
