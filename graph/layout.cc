@@ -54,20 +54,11 @@ std::optional<Dim> SliceStart(Dim start, Dim size, int64_t step) {
 }
 
 std::optional<Layout> ThroughSlice(const Layout& layout, const Node& node, const Shape& result) {
-  const std::optional<std::vector<Dim>> starts = GetDims(node, "starts");
-  if (!starts) return std::nullopt;
-  Ints leading(starts->size());
-  std::iota(leading.begin(), leading.end(), 0);
-  const std::optional<Ints> axes = node.Has("axes") ? node.GetInts("axes") : leading;
-  const std::optional<Ints> steps = node.Has("steps") ? node.GetInts("steps") : Ints(starts->size(), 1);
-  if (!axes || !steps || axes->size() != starts->size() || steps->size() != starts->size()) return std::nullopt;
-
+  const std::optional<std::vector<SlicedAxis>> axes = SlicedAxes(node);
+  if (!axes) return std::nullopt;
   std::optional<Layout> sliced = layout;
-  for (size_t i = 0; sliced && i < axes->size(); ++i) {
-    const std::optional<int> axis = NormalizeAxis((*axes)[i], layout.rank());
-    const std::optional<Dim> start = axis ? SliceStart((*starts)[i], layout.size(*axis), (*steps)[i]) : std::nullopt;
-    if (!start) return std::nullopt;
-    sliced = sliced->Sliced(*axis, *start, result[*axis], (*steps)[i]);
+  for (const auto& [axis, start, step] : *axes) {
+    if (sliced) sliced = sliced->Sliced(axis, start, result[axis], step);
   }
   return sliced;
 }
@@ -245,6 +236,26 @@ Movement MovementOf(const Node& node) {
   if (node.Is("Concat")) return node.inputs().size() == 1 ? Movement::kReshape : Movement::kNone;
   const bool same_type = node.Is("Cast") && node.output() && node.input(0)->dtype() == node.output()->dtype();
   return same_type ? Movement::kReshape : Movement::kNone;
+}
+
+std::optional<std::vector<SlicedAxis>> SlicedAxes(const Node& slice) {
+  const std::optional<Shape>& shape = slice.input(0)->shape();
+  const std::optional<std::vector<Dim>> starts = GetDims(slice, "starts");
+  if (!shape || !starts) return std::nullopt;
+  Ints leading(starts->size());
+  std::iota(leading.begin(), leading.end(), 0);
+  const std::optional<Ints> axes = slice.Has("axes") ? slice.GetInts("axes") : leading;
+  const std::optional<Ints> steps = slice.Has("steps") ? slice.GetInts("steps") : Ints(starts->size(), 1);
+  if (!axes || !steps || axes->size() != starts->size() || steps->size() != starts->size()) return std::nullopt;
+
+  std::vector<SlicedAxis> sliced;
+  for (size_t i = 0; i < axes->size(); ++i) {
+    const std::optional<int> axis = NormalizeAxis((*axes)[i], static_cast<int>(shape->size()));
+    const std::optional<Dim> start = axis ? SliceStart((*starts)[i], (*shape)[*axis], (*steps)[i]) : std::nullopt;
+    if (!start) return std::nullopt;
+    sliced.push_back({*axis, *start, (*steps)[i]});
+  }
+  return sliced;
 }
 
 Value* MovedInput(const Node& node) { return node.input(node.Is("Mul") && node.input(0)->constant() ? 1 : 0); }

@@ -69,6 +69,13 @@ Movement MovementOf(const Node& node);
 // The input whose elements the node passes on: the first, unless that is the constant factor of a product.
 Value* MovedInput(const Node& node);
 
+struct SlicedAxis {
+  int axis;
+  Dim start;  // From the front, unless the result is empty.
+  int64_t step;
+};
+std::optional<std::vector<SlicedAxis>> SlicedAxes(const Node& slice);
+
 struct View {
   Value* source = nullptr;
   Layout layout;

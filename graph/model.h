@@ -66,6 +66,7 @@ class Model {
   // Grows with every edit of a graph.
   int64_t revision() const { return revision_; }
 
+  int64_t source_revision = -1;  // revision() when it was read. The writer renames nothing in an unchanged model.
   int64_t ir_version = 0;
   std::vector<Function> functions;
   AnnotationsPtr annotations;

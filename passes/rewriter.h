@@ -6,9 +6,11 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <typeindex>
 #include <utility>
 #include <vector>
 
@@ -83,6 +85,13 @@ class Rewriter {
     return DeclineBecause(absl::StrFormat(format, args...));
   }
 
+  // State that rules share for as long as this rewriter lives. It is built from the model on first use.
+  template <typename T>
+  T& Shared() {
+    if (!shared_.contains(typeid(T))) shared_.emplace(typeid(T), std::make_shared<T>(model_));
+    return *static_cast<T*>(shared_.at(typeid(T)).get());
+  }
+
   // Runs one rule on one root.
   Outcome Apply(const Rule& rule, Node& root);
 
@@ -101,6 +110,7 @@ class Rewriter {
   std::vector<Node*> new_nodes_;
   absl::Status failure_;
   absl::flat_hash_map<std::string, Value*> small_constants_;
+  absl::flat_hash_map<std::type_index, std::shared_ptr<void>> shared_;
 };
 
 // Sweeps the main graph and all subgraphs in order, trying the rules at each node in the order given, until a sweep
