@@ -1,0 +1,39 @@
+// From protobuf messages to the IR. The messages are used up.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "graph/model.h"
+#include "graph/opaque.h"
+#include "io/data_files.h"
+#include "io/wire.h"
+
+namespace onnx {
+class ModelProto;
+class SparseTensorProto;
+class TensorProto;
+}  // namespace onnx
+
+namespace ortopt {
+
+// Where the bytes are that a message does not hold itself. Empty for a model that came from text.
+struct TensorSources {
+  TensorPtr model_file;
+  std::span<const WireField> payloads;
+  DataFiles* data_files = nullptr;
+};
+
+// `proto` must live in an arena.
+absl::StatusOr<std::unique_ptr<Model>> DecodeModel(onnx::ModelProto& proto, const TensorSources& sources);
+
+// Leaves the name and the annotations in the message.
+absl::StatusOr<TensorPtr> DecodeTensor(onnx::TensorProto& proto, const TensorSources& sources);
+absl::StatusOr<std::shared_ptr<const SparseTensor>> DecodeSparseTensor(onnx::SparseTensorProto& proto,
+                                                                       const TensorSources& sources);
+
+// Puts `context` and a colon before the message.
+absl::Status InContext(std::string_view context, const absl::Status& status);
+
+}  // namespace ortopt

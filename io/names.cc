@@ -1,0 +1,133 @@
+#include "io/names.h"
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/str_cat.h"
+
+namespace ortopt {
+namespace {
+
+// For a model of other domains alone that comes to need an Identity.
+constexpr int64_t kIdentityOpset = 13;
+constexpr int64_t kFirstIrWithFreeInitializers = 4;
+
+// Names are claimed first and made up afterwards, so that a new name never takes one that is in use.
+class NameTable {
+ public:
+  explicit NameTable(size_t expected_names) { taken_.reserve(expected_names); }
+
+  // `name` must stay where it is, unchanged, as long as the table lives.
+  bool Claim(std::string_view name) { return !name.empty() && taken_.insert(name).second; }
+
+  // Appends a number to `name`, or to `stem` if it is empty.
+  void Rename(std::string& name, std::string_view stem) {
+    const std::string base = name.empty() ? std::string(stem) : name;
+    int64_t& number = last_numbers_[base];
+    do {
+      name = absl::StrCat(base, "_", ++number);
+    } while (!Claim(name));
+  }
+
+ private:
+  absl::flat_hash_set<std::string_view> taken_;
+  absl::flat_hash_map<std::string, int64_t> last_numbers_;
+};
+
+bool IsUnchanged(const Model& model) { return model.revision() == model.source_revision; }
+
+// Whether the value can be the graph's output of that name.
+bool CanBeOutput(const Value& value, const Graph& graph, const OutputPort& port, bool unchanged) {
+  if (&value.graph() != &graph) return false;
+  if (value.producer()) return true;
+  if (value.is_input() || unchanged) return value.name == port.name;
+  // Runtimes have no Identity for the narrow types.
+  return value.initializer() && value.initializer()->dtype() > DType::kBfloat16;
+}
+
+Value& AppendIdentity(Graph& graph, Value* value) {
+  Model& model = graph.model();
+  if (model.opset() == 0) model.SetOpset("", kIdentityOpset);
+  Value& copy = *graph.AddNode(graph.sink(), model.FindOp("Identity"), std::span(&value, 1)).output();
+  Facts facts = value->facts();
+  facts.constant = nullptr;
+  copy.SetFacts(std::move(facts));
+  return copy;
+}
+
+// Gives each output a value of its own, which takes its name.
+void SeparateOutputs(Graph& graph, bool unchanged) {
+  absl::flat_hash_set<const Value*> taken;
+  absl::flat_hash_map<std::string_view, Value*> by_name;
+  for (size_t slot = 0; slot < graph.output_ports.size(); ++slot) {
+    const OutputPort& port = graph.output_ports[slot];
+    Value* value = graph.outputs()[slot];
+    // The main graph may list an output twice. In a subgraph only the position counts.
+    if (const auto same = by_name.find(port.name); same != by_name.end() && (unchanged || !graph.owner())) {
+      value = same->second;
+    } else if (!CanBeOutput(*value, graph, port, unchanged) || !taken.insert(value).second) {
+      value = &AppendIdentity(graph, value);
+    }
+    if (value != graph.outputs()[slot]) graph.sink().SetInput(slot, value);
+    value->name = port.name;
+    by_name.emplace(port.name, value);
+  }
+}
+
+void MakeValueNamesUnique(Model& model) {
+  NameTable table(model.num_value_ids());
+  std::vector<bool> seen(model.num_value_ids());
+  std::vector<Value*> nameless;
+  const auto claim = [&](std::span<Value* const> values) {
+    for (Value* value : values) {
+      if (!value || seen[value->id()]) continue;
+      seen[value->id()] = true;
+      if (!table.Claim(value->name)) nameless.push_back(value);
+    }
+  };
+  ForEachGraph(model.graph(), [&](Graph& graph) {
+    claim(graph.inputs());
+    claim(graph.outputs());
+    claim(graph.initializers());
+    for (const Node& node : graph.nodes()) claim(node.outputs());
+  });
+  for (Value* value : nameless) {
+    table.Rename(value->name, value->producer() ? std::string_view(value->producer()->op().type) : "constant");
+  }
+  ForEachGraph(model.graph(), [](Graph& graph) {
+    for (size_t slot = 0; slot < graph.output_ports.size(); ++slot) {
+      graph.output_ports[slot].name = graph.outputs()[slot]->name;
+    }
+  });
+}
+
+}  // namespace
+
+void NameValues(Model& model) {
+  const bool unchanged = IsUnchanged(model);
+  ForEachGraph(model.graph(), [&](Graph& graph) {
+    // These versions list every initializer as an input, for which a subgraph has no room.
+    if (graph.owner() && !unchanged && model.ir_version < kFirstIrWithFreeInitializers) {
+      model.graph().AdoptInitializers(graph);
+    }
+    SeparateOutputs(graph, unchanged);
+  });
+  if (!IsUnchanged(model)) MakeValueNamesUnique(model);
+}
+
+void NameNodes(Model& model) {
+  const bool unchanged = IsUnchanged(model);
+  ForEachGraph(model.graph(), [&](Graph& graph) {
+    NameTable table(graph.num_nodes());
+    std::vector<Node*> nameless;
+    for (Node& node : graph.nodes()) {
+      if (!table.Claim(node.name) && !(unchanged && node.name.empty())) nameless.push_back(&node);
+    }
+    for (Node* node : nameless) table.Rename(node->name, node->op().type);
+  });
+}
+
+}  // namespace ortopt

@@ -1,0 +1,16 @@
+// Makes a model expressible in ONNX, where names are identities.
+#pragma once
+
+#include "graph/model.h"
+
+namespace ortopt {
+
+// Gives every value a name that is unique in the model, and inserts Identity nodes where an output cannot simply take
+// its value's place. The main graph's inputs and outputs keep their names. A model that is unchanged since it was read
+// keeps all its names, which may repeat in different scopes. Function bodies are left alone.
+void NameValues(Model& model);
+
+// Makes the names of each graph's nodes unique. If the model has changed, also names the nodes that have no name.
+void NameNodes(Model& model);
+
+}  // namespace ortopt
