@@ -172,9 +172,14 @@ class EncodedModel::Encoder {
     return Splice(skeleton, std::move(edits));
   }
 
-  absl::StatusOr<std::string> Print() {
+  absl::StatusOr<std::string> Print(int64_t max_tensor_bytes) {
     ABSL_RETURN_IF_ERROR(status_);
     for (size_t i = 0; i < tensors_.size(); ++i) {
+      if (tensors_[i].tensor->num_bytes() > max_tensor_bytes) {
+        tensor_protos_[i]->set_data_location(onnx::TensorProto::EXTERNAL);
+        AddEntry("location", "not shown", *tensor_protos_[i]);
+        continue;
+      }
       ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadBytes(*tensors_[i].tensor));
       PutInTypedField(*tensors_[i].tensor, bytes, *tensor_protos_[i]);
     }
@@ -403,6 +408,6 @@ absl::StatusOr<FileImage> EncodedModel::Serialize(std::span<const std::optional<
   return encoder_->Serialize(placements, locations);
 }
 
-absl::StatusOr<std::string> EncodedModel::Print() { return encoder_->Print(); }
+absl::StatusOr<std::string> EncodedModel::Print(int64_t max_tensor_bytes) { return encoder_->Print(max_tensor_bytes); }
 
 }  // namespace ortopt

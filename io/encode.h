@@ -39,7 +39,8 @@ class EncodedModel {
   absl::StatusOr<FileImage> Serialize(std::span<const std::optional<Placement>> placements,
                                       std::span<const std::string> locations);
 
-  absl::StatusOr<std::string> Print();
+  // As ONNX's text, with a reference in place of each larger tensor.
+  absl::StatusOr<std::string> Print(int64_t max_tensor_bytes);
 
  private:
   class Encoder;

@@ -2,8 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <span>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "graph/tensor.h"
 
 namespace ortopt {
@@ -26,5 +30,14 @@ struct FileImage {
   std::vector<Piece> pieces;  // In order.
   int64_t size = 0;
 };
+
+struct OutputFile {
+  std::filesystem::path path;   // Where it is written. Nothing may be there yet.
+  std::filesystem::path shown;  // What an error calls it.
+  FileImage image;
+};
+
+// Creates the files, on several threads and in bounded memory. `progress` is as in WriteOptions.
+absl::Status WriteFiles(std::span<const OutputFile> files, const std::function<bool(int64_t, int64_t)>& progress);
 
 }  // namespace ortopt

@@ -151,7 +151,7 @@ absl::Status ForEachField(ReadBuffer& bytes, const WireField& message,
     ABSL_ASSIGN_OR_RETURN(const WireType type, ReadTagged(bytes, position, field));
     if (field.end > message.end) return OverrunError(bytes.source(), message, field, position);
     if (type == kGroupStart) ++open_groups;
-    if (open_groups == 0) ABSL_RETURN_IF_ERROR(visit(field));
+    ABSL_RETURN_IF_ERROR(open_groups == 0 ? visit(field) : absl::OkStatus());
     if (type == kGroupEnd && --open_groups < 0) return DamagedError(position);
     position = field.end;
   }

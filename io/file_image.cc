@@ -1,0 +1,190 @@
+#include "io/file_image.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "absl/status/status_macros.h"
+#include "graph/lazy_tensor.h"
+#include "io/source_file.h"
+
+namespace ortopt {
+namespace {
+
+using Piece = FileImage::Piece;
+
+// Smaller pieces are gathered in a buffer and written together.
+constexpr int64_t kMinLonePieceBytes = 128 << 10;
+constexpr int64_t kBufferBytes = 1 << 20;
+// Between two reports of progress.
+constexpr int64_t kCopyBytes = 32 << 20;
+// Each holds some megabytes, and more of them only queue at the disk.
+constexpr unsigned kMaxThreads = 8;
+
+struct Job {
+  enum class Kind : uint8_t { kGather, kCopy, kCompute };
+  Kind kind;
+  const OutputFile* file;
+  std::span<const Piece> pieces;  // One, except for kGather.
+  int64_t part = 0;               // Of that one.
+};
+
+bool IsStored(const Tensor& tensor) {
+  const Tensor* origin = FindOrigin(tensor).first;
+  return origin->data() || dynamic_cast<const SourceFile*>(origin);
+}
+
+void AddJobs(const OutputFile& file, std::vector<Job>& jobs) {
+  for (std::span<const Piece> rest = file.image.pieces; !rest.empty();) {
+    const Piece& first = rest.front();
+    size_t count = 1;
+    if (first.size < kMinLonePieceBytes) {
+      while (count < rest.size() && rest[count].size < kMinLonePieceBytes &&
+             rest[count].offset + rest[count].size - first.offset <= kBufferBytes) {
+        ++count;
+      }
+      jobs.push_back({Job::Kind::kGather, &file, rest.first(count)});
+    } else {
+      const bool stored = IsStored(*first.tensor);
+      const int64_t parts = stored ? (first.size + kCopyBytes - 1) / kCopyBytes : CountPieces(*first.tensor);
+      for (int64_t part = 0; part < parts; ++part) {
+        jobs.push_back({stored ? Job::Kind::kCopy : Job::Kind::kCompute, &file, rest.first(1), part});
+      }
+    }
+    rest = rest.subspan(count);
+  }
+}
+
+absl::Status CreateFile(const OutputFile& file) {
+  const Descriptor fd(open(file.path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (fd.get() < 0) return FileError("write", file.shown, errno);
+  // Reserving the space finds a full disk before the work is done. Not every file system can.
+  if (file.image.size > 0 && fallocate(fd.get(), 0, 0, file.image.size) != 0 &&
+      (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
+    return FileError("write", file.shown, errno);
+  }
+  return absl::OkStatus();
+}
+
+// Does jobs on one thread. Each job opens its file, so that any number of files needs few descriptors.
+class Worker {
+ public:
+  // Returns the number of bytes written.
+  absl::StatusOr<int64_t> Run(const Job& job) {
+    file_ = job.file;
+    written_bytes_ = 0;
+    fd_ = Descriptor(open(file_->path.c_str(), O_WRONLY | O_CLOEXEC));
+    if (fd_.get() < 0) return FileError("write", file_->shown, errno);
+    ABSL_RETURN_IF_ERROR(job.kind == Job::Kind::kGather ? Gather(job.pieces)
+                         : job.kind == Job::Kind::kCopy ? Copy(job.pieces.front(), job.part)
+                                                        : Compute(job.pieces.front(), job.part));
+    if (close(fd_.Release()) != 0) return FileError("write", file_->shown, errno);  // As NFS reports a full disk.
+    return written_bytes_;
+  }
+
+ private:
+  absl::Status Write(int64_t offset, std::span<const std::byte> bytes) {
+    while (!bytes.empty()) {
+      const ssize_t count = pwrite(fd_.get(), bytes.data(), bytes.size(), offset);
+      if (count < 0 && errno == EINTR) continue;
+      if (count <= 0) return FileError("write", file_->shown, count < 0 ? errno : ENOSPC);
+      offset += count;
+      written_bytes_ += count;
+      bytes = bytes.subspan(count);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Gather(std::span<const Piece> pieces) {
+    const int64_t start = pieces.front().offset;
+    buffer_.assign(pieces.back().offset + pieces.back().size - start, std::byte{0});
+    int64_t piece_bytes = 0;
+    for (const Piece& piece : pieces) {
+      ABSL_RETURN_IF_ERROR(ReadSmall(piece, std::span(buffer_).subspan(piece.offset - start, piece.size)));
+      piece_bytes += piece.size;
+    }
+    ABSL_RETURN_IF_ERROR(Write(start, buffer_));
+    written_bytes_ = piece_bytes;  // Padding is not progress.
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadSmall(const Piece& piece, std::span<std::byte> out) {
+    const auto [origin, offset] = FindOrigin(*piece.tensor);
+    if (!dynamic_cast<const SourceFile*>(origin)) return piece.tensor->Read(piece.from, out);
+    if (!source_ || &source_->source() != origin) source_.emplace(*origin, 32 << 10);
+    return source_->Read(offset + piece.from, out);
+  }
+
+  absl::Status Copy(const Piece& piece, int64_t part) {
+    const auto [origin, origin_offset] = FindOrigin(*piece.tensor);
+    const int64_t skipped = part * kCopyBytes;
+    const int64_t size = std::min(kCopyBytes, piece.size - skipped);
+    const int64_t from = origin_offset + piece.from + skipped;
+    const int64_t to = piece.offset + skipped;
+    if (origin->data()) return Write(to, std::span(origin->data() + from, size));
+
+    ABSL_ASSIGN_OR_RETURN(written_bytes_, static_cast<const SourceFile*>(origin)->CopyTo(from, size, fd_.get(), to));
+    while (written_bytes_ < size) {
+      buffer_.resize(std::min(kBufferBytes, size - written_bytes_));
+      ABSL_RETURN_IF_ERROR(origin->Read(from + written_bytes_, buffer_));
+      ABSL_RETURN_IF_ERROR(Write(to + written_bytes_, buffer_));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Compute(const Piece& piece, int64_t part) {
+    return ProducePiece(*piece.tensor, part, [&](int64_t offset, std::span<const std::byte> bytes) {
+      return Write(piece.offset + offset, bytes);
+    });
+  }
+
+  const OutputFile* file_ = nullptr;
+  Descriptor fd_;
+  int64_t written_bytes_ = 0;
+  std::vector<std::byte> buffer_;
+  std::optional<ReadBuffer> source_;
+};
+
+}  // namespace
+
+absl::Status WriteFiles(std::span<const OutputFile> files, const std::function<bool(int64_t, int64_t)>& progress) {
+  std::vector<Job> jobs;
+  int64_t total_bytes = 0;
+  for (const OutputFile& file : files) {
+    ABSL_RETURN_IF_ERROR(CreateFile(file));
+    AddJobs(file, jobs);
+    for (const Piece& piece : file.image.pieces) total_bytes += piece.size;
+  }
+
+  std::mutex mutex;
+  absl::Status status;
+  int64_t done_bytes = 0;
+  std::atomic<size_t> next_job = 0;
+  const auto work = [&] {
+    Worker worker;
+    for (size_t index = next_job++; index < jobs.size(); index = next_job++) {
+      const absl::StatusOr<int64_t> written = worker.Run(jobs[index]);
+      const std::scoped_lock lock(mutex);
+      status.Update(written.status());
+      done_bytes += written.value_or(0);
+      if (status.ok() && progress && !progress(done_bytes, total_bytes)) status = absl::CancelledError("cancelled");
+      if (!status.ok()) return;
+    }
+  };
+  const int64_t num_threads =
+      std::min<int64_t>({std::thread::hardware_concurrency(), kMaxThreads, total_bytes / kBufferBytes});
+  {
+    std::vector<std::jthread> threads;
+    for (int64_t i = 1; i < num_threads; ++i) threads.emplace_back(work);
+    work();
+  }
+  return status;
+}
+
+}  // namespace ortopt
