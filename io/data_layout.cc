@@ -27,11 +27,12 @@ constexpr size_t kMaxSuffixLength = 100;
 
 // A runtime's shape inference reads these operators' inputs from this slot on, and fails on external data.
 int FirstShapeOperand(std::string_view op) {
-  static constexpr std::string_view kAllInputs[] = {"BlackmanWindow", "ConstantOfShape", "HammingWindow",
-                                                    "HannWindow",     "MelWeightMatrix", "OneHot", "Range"};
+  static constexpr std::string_view kAllInputs[] = {"BlackmanWindow",  "ConstantOfShape", "HammingWindow", "HannWindow",
+                                                    "MelWeightMatrix", "OneHot",          "Range"};
   static constexpr std::string_view kLaterInputs[] = {
-      "AffineGrid", "CenterCropPad", "Col2Im", "DFT",   "Expand",          "MaxUnpool", "Pad",  "Reshape", "Resize",
-      "STFT",       "Slice",         "Split",  "SplitToSequence", "Squeeze", "Tile",    "TopK", "Unsqueeze", "Upsample"};
+      "AffineGrid", "CenterCropPad", "Col2Im",    "DFT",     "Expand", "MaxUnpool",       "Pad",
+      "Reshape",    "Resize",        "STFT",      "Slice",   "Split",  "SplitToSequence", "Squeeze",
+      "Tile",       "TopK",          "Unsqueeze", "Upsample"};
   if (std::ranges::count(kAllInputs, op) > 0) return 0;
   return op.starts_with("Reduce") || std::ranges::count(kLaterInputs, op) > 0 ? 1 : -1;
 }

@@ -50,8 +50,8 @@ bool TakeShape(onnx::TensorShapeProto& proto, std::vector<DeclaredDim>& dims) {
   bool remains = !proto.unknown_fields().empty();
   dims.reserve(proto.dim_size());
   for (onnx::TensorShapeProto::Dimension& dim : *proto.mutable_dim()) {
-    dims.push_back({dim.has_dim_value() ? std::optional(dim.dim_value()) : std::nullopt, dim.dim_param(),
-                    dim.denotation()});
+    dims.push_back(
+        {dim.has_dim_value() ? std::optional(dim.dim_value()) : std::nullopt, dim.dim_param(), dim.denotation()});
     if (dim.has_dim_value() || !dim.dim_param().empty()) dim.clear_value();
     dim.clear_denotation();
     remains |= dim.has_dim_param() || !dim.unknown_fields().empty();
@@ -85,11 +85,16 @@ Declaration TakeDeclaration(onnx::ValueInfoProto& proto) {
 AttributeProto::AttributeType TypeOf(const AttributeProto& proto) {
   if (proto.type() != AttributeProto::UNDEFINED) return proto.type();
   const std::pair<bool, AttributeProto::AttributeType> present[] = {
-      {proto.has_t(), AttributeProto::TENSOR},          {proto.has_g(), AttributeProto::GRAPH},
-      {proto.has_f(), AttributeProto::FLOAT},           {proto.has_i(), AttributeProto::INT},
-      {proto.has_s(), AttributeProto::STRING},          {proto.floats_size() > 0, AttributeProto::FLOATS},
-      {proto.ints_size() > 0, AttributeProto::INTS},    {proto.strings_size() > 0, AttributeProto::STRINGS},
-      {proto.tensors_size() > 0, AttributeProto::TENSORS}, {proto.graphs_size() > 0, AttributeProto::GRAPHS},
+      {proto.has_t(), AttributeProto::TENSOR},
+      {proto.has_g(), AttributeProto::GRAPH},
+      {proto.has_f(), AttributeProto::FLOAT},
+      {proto.has_i(), AttributeProto::INT},
+      {proto.has_s(), AttributeProto::STRING},
+      {proto.floats_size() > 0, AttributeProto::FLOATS},
+      {proto.ints_size() > 0, AttributeProto::INTS},
+      {proto.strings_size() > 0, AttributeProto::STRINGS},
+      {proto.tensors_size() > 0, AttributeProto::TENSORS},
+      {proto.graphs_size() > 0, AttributeProto::GRAPHS},
   };
   for (const auto& [is_present, type] : present) {
     if (is_present) return type;
@@ -112,7 +117,8 @@ bool HasExternalData(const onnx::GraphProto& graph) {
     return is_external(attribute.t()) || (attribute.has_g() && HasExternalData(attribute.g()));
   };
   return std::ranges::any_of(graph.initializer(), is_external) ||
-         std::ranges::any_of(graph.node(), [&](const auto& node) { return std::ranges::any_of(node.attribute(), holds_any); });
+         std::ranges::any_of(graph.node(),
+                             [&](const auto& node) { return std::ranges::any_of(node.attribute(), holds_any); });
 }
 
 // Decodes one graph or function body. All its values are defined before any is looked up, and before its subgraphs are
@@ -167,13 +173,14 @@ class GraphDecoder {
  private:
   absl::Status Define(Value& value) {
     if (value.name.empty()) {
-      return absl::InvalidArgumentError(absl::StrCat("an input or initializer of graph '", graph_.name, "' has no name"));
+      return absl::InvalidArgumentError(
+          absl::StrCat("an input or initializer of graph '", graph_.name, "' has no name"));
     }
     if (values_.try_emplace(value.name, &value).second) return absl::OkStatus();
-    return absl::InvalidArgumentError(absl::StrCat(
-        "'", value.name, "' is defined twice in graph '", graph_.name, "'",
-        value.producer() ? absl::StrCat(", the second time by ", value.producer()->Describe()) : "",
-        ". Each value needs a name of its own"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("'", value.name, "' is defined twice in graph '", graph_.name, "'",
+                     value.producer() ? absl::StrCat(", the second time by ", value.producer()->Describe()) : "",
+                     ". Each value needs a name of its own"));
   }
 
   Value* FindOwn(std::string_view name) const {
@@ -330,28 +337,18 @@ class GraphDecoder {
       return value;
     }
     switch (type) {
-      case AttributeProto::UNDEFINED:
-        return value;
-      case AttributeProto::FLOAT:
-        return value = proto.f(), proto.clear_f(), value;
-      case AttributeProto::INT:
-        return value = int64_t{proto.i()}, proto.clear_i(), value;
-      case AttributeProto::STRING:
-        return value = proto.s(), proto.clear_s(), value;
-      case AttributeProto::FLOATS:
-        return TakeList<std::vector<float>>(*proto.mutable_floats());
-      case AttributeProto::INTS:
-        return TakeList<Ints>(*proto.mutable_ints());
-      case AttributeProto::STRINGS:
-        return TakeList<std::vector<std::string>>(*proto.mutable_strings());
+      case AttributeProto::UNDEFINED: return value;
+      case AttributeProto::FLOAT: return value = proto.f(), proto.clear_f(), value;
+      case AttributeProto::INT: return value = int64_t{proto.i()}, proto.clear_i(), value;
+      case AttributeProto::STRING: return value = proto.s(), proto.clear_s(), value;
+      case AttributeProto::FLOATS: return TakeList<std::vector<float>>(*proto.mutable_floats());
+      case AttributeProto::INTS: return TakeList<Ints>(*proto.mutable_ints());
+      case AttributeProto::STRINGS: return TakeList<std::vector<std::string>>(*proto.mutable_strings());
       case AttributeProto::TENSOR:
-      case AttributeProto::TENSORS:
-        return TakeTensors(proto, type == AttributeProto::TENSORS);
+      case AttributeProto::TENSORS: return TakeTensors(proto, type == AttributeProto::TENSORS);
       case AttributeProto::GRAPH:
-      case AttributeProto::GRAPHS:
-        return TakeGraphs(proto, type == AttributeProto::GRAPHS);
-      default:
-        return TakeOpaque(proto, type);
+      case AttributeProto::GRAPHS: return TakeGraphs(proto, type == AttributeProto::GRAPHS);
+      default: return TakeOpaque(proto, type);
     }
   }
 
@@ -453,7 +450,6 @@ absl::StatusOr<std::unique_ptr<Model>> DecodeModel(onnx::ModelProto& proto, cons
   proto.clear_graph();
   proto.clear_functions();
   model->annotations = TakeAnnotations(proto);
-  model->source_revision = model->revision();
   return model;
 }
 

@@ -117,7 +117,8 @@ class TensorDecoder {
       return absl::InvalidArgumentError(
           absl::StrCat("it has ", strings.size(), " strings, but its shape is ", ShapeText()));
     }
-    return TensorFromStrings(std::move(dims_), {std::move_iterator(strings.begin()), std::move_iterator(strings.end())});
+    return TensorFromStrings(std::move(dims_),
+                             {std::move_iterator(strings.begin()), std::move_iterator(strings.end())});
   }
 
   absl::StatusOr<TensorPtr> DecodeHeld() {

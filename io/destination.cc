@@ -34,7 +34,8 @@ bool IsMarkedFor(const fs::path& path, const std::string& model_name) {
 std::vector<fs::path> ListFolder(const fs::path& folder) {
   std::vector<fs::path> paths;
   std::error_code error;
-  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator(); entry.increment(error)) {
+  for (fs::directory_iterator entry(folder, error); !error && entry != fs::directory_iterator();
+       entry.increment(error)) {
     paths.push_back(entry->path());
   }
   return paths;
@@ -141,9 +142,9 @@ absl::Status Destination::CheckOutput(std::span<const ModelFile> sources) {
   struct stat status = {};
   const bool exists = stat(path_.c_str(), &status) == 0;
   if (name_.empty() || (exists && !S_ISREG(status.st_mode))) {
-    return absl::InvalidArgumentError(absl::StrCat("cannot write '", path_.native(), "': it is ",
-                                                   name_.empty() || S_ISDIR(status.st_mode) ? "a folder" : "a device or pipe",
-                                                   ". Give the name of a file"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "cannot write '", path_.native(), "': it is ",
+        name_.empty() || S_ISDIR(status.st_mode) ? "a folder" : "a device or pipe", ". Give the name of a file"));
   }
   if (!exists) return absl::OkStatus();
   old_mode_ = status.st_mode & 0777;
@@ -210,7 +211,8 @@ void Destination::ClearStaging(const FileIds& keep) {
 
 std::vector<std::string> Destination::NameDataFiles(std::span<const std::string> suffixes) {
   for (int attempt = 0;; ++attempt) {
-    const std::string stem = attempt == 0 ? absl::StrCat(name_, "_data") : absl::StrCat(name_, ".", attempt, ".onnx_data");
+    const std::string stem =
+        attempt == 0 ? absl::StrCat(name_, "_data") : absl::StrCat(name_, ".", attempt, ".onnx_data");
     std::vector<std::string> names;
     for (const std::string& suffix : suffixes) names.push_back(stem + suffix);
     const auto is_taken = [&](const std::string& name) {
@@ -277,7 +279,8 @@ absl::Status Destination::CommitThroughInterim(std::span<const std::string> data
   for (size_t i = 0; i < data_names.size(); ++i) {
     if (link(StagedData(data_names[i]).c_str(), second_name(i).c_str()) == 0) continue;
     std::error_code error;  // exFAT and many network file systems have no hard links.
-    if (!fs::copy_file(StagedData(data_names[i]), second_name(i), error)) return FileError("write", path_, error.value());
+    if (!fs::copy_file(StagedData(data_names[i]), second_name(i), error))
+      return FileError("write", path_, error.value());
     ABSL_RETURN_IF_ERROR(Prepare(second_name(i)));
   }
   ABSL_RETURN_IF_ERROR(Prepare(StagedInterimModel()));
@@ -288,7 +291,8 @@ absl::Status Destination::CommitThroughInterim(std::span<const std::string> data
   keep_staged_ = true;
 
   absl::Status status = Flush(folder_, path_);
-  for (size_t i = 0; i < data_names.size() && status.ok(); ++i) status = Rename(second_name(i), folder_ / data_names[i]);
+  for (size_t i = 0; i < data_names.size() && status.ok(); ++i)
+    status = Rename(second_name(i), folder_ / data_names[i]);
   if (status.ok()) status = Flush(folder_, path_);
   if (status.ok()) status = Rename(StagedModel(), path_);
   if (status.ok()) return status;

@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "graph/opaque.h"
+#include "io/names.h"
 #include "io/proto_annotations.h"
 #include "io/wire.h"
 #include "onnx/defs/printer.h"
@@ -107,23 +108,15 @@ void PutInTypedField(const Tensor& tensor, const std::string& bytes, onnx::Tenso
   };
   switch (tensor.dtype()) {
     case DType::kFloat:
-    case DType::kComplex64:
-      return append(float{}, *proto.mutable_float_data());
+    case DType::kComplex64: return append(float{}, *proto.mutable_float_data());
     case DType::kDouble:
-    case DType::kComplex128:
-      return append(double{}, *proto.mutable_double_data());
-    case DType::kInt64:
-      return append(int64_t{}, *proto.mutable_int64_data());
-    case DType::kUint64:
-      return append(uint64_t{}, *proto.mutable_uint64_data());
-    case DType::kUint32:
-      return append(uint32_t{}, *proto.mutable_uint64_data());
-    case DType::kInt32:
-      return append(int32_t{}, *proto.mutable_int32_data());
-    case DType::kInt16:
-      return append(int16_t{}, *proto.mutable_int32_data());
-    case DType::kInt8:
-      return append(int8_t{}, *proto.mutable_int32_data());
+    case DType::kComplex128: return append(double{}, *proto.mutable_double_data());
+    case DType::kInt64: return append(int64_t{}, *proto.mutable_int64_data());
+    case DType::kUint64: return append(uint64_t{}, *proto.mutable_uint64_data());
+    case DType::kUint32: return append(uint32_t{}, *proto.mutable_uint64_data());
+    case DType::kInt32: return append(int32_t{}, *proto.mutable_int32_data());
+    case DType::kInt16: return append(int16_t{}, *proto.mutable_int32_data());
+    case DType::kInt8: return append(int8_t{}, *proto.mutable_int32_data());
     default:
       return BitWidth(tensor.dtype()) == 16 ? append(uint16_t{}, *proto.mutable_int32_data())
                                             : append(uint8_t{}, *proto.mutable_int32_data());
@@ -134,7 +127,7 @@ void PutInTypedField(const Tensor& tensor, const std::string& bytes, onnx::Tenso
 
 class EncodedModel::Encoder {
  public:
-  explicit Encoder(const Model& model) : model_(model), unchanged_(model.revision() == model.source_revision) {
+  explicit Encoder(const Model& model) : model_(model), unchanged_(IsUnchanged(model)) {
     PutAnnotations(model.annotations, proto_);
     proto_.set_ir_version(model.ir_version);
     EncodeOpsets(model.opsets(), *proto_.mutable_opset_import());
@@ -165,9 +158,8 @@ class EncodedModel::Encoder {
     std::vector<WireEdit> edits;
     if (any_stub) {
       ReadBuffer bytes(*skeleton);
-      ABSL_ASSIGN_OR_RETURN(edits, EditTensors(bytes, kStubBytes, [&](const WireField& tensor) {
-                              return ReplaceStub(bytes, tensor);
-                            }));
+      ABSL_ASSIGN_OR_RETURN(
+          edits, EditTensors(bytes, kStubBytes, [&](const WireField& tensor) { return ReplaceStub(bytes, tensor); }));
     }
     return Splice(skeleton, std::move(edits));
   }

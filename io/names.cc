@@ -37,8 +37,6 @@ class NameTable {
   absl::flat_hash_map<std::string, int64_t> last_numbers_;
 };
 
-bool IsUnchanged(const Model& model) { return model.revision() == model.source_revision; }
-
 // Whether the value can be the graph's output of that name.
 bool CanBeOutput(const Value& value, const Graph& graph, const OutputPort& port, bool unchanged) {
   if (&value.graph() != &graph) return false;
@@ -105,6 +103,8 @@ void MakeValueNamesUnique(Model& model) {
 }
 
 }  // namespace
+
+bool IsUnchanged(const Model& model) { return model.revision() == 0; }
 
 void NameValues(Model& model) {
   const bool unchanged = IsUnchanged(model);

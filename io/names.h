@@ -5,6 +5,9 @@
 
 namespace ortopt {
 
+// Whether no graph has been edited since the model was read.
+bool IsUnchanged(const Model& model);
+
 // Gives every value a name that is unique in the model, and inserts Identity nodes where an output cannot simply take
 // its value's place. The main graph's inputs and outputs keep their names. A model that is unchanged since it was read
 // keeps all its names, which may repeat in different scopes. Function bodies are left alone.

@@ -32,8 +32,9 @@ absl::Status Diagnose(const std::string& name, const Tensor& file, const absl::S
     return absl::InvalidArgumentError(absl::StrCat(name, " is ", *description));
   }
   if (!like_model) return absl::InvalidArgumentError(absl::StrCat(name, " is not an ONNX model. Give the .onnx file"));
-  return absl::DataLossError(absl::StrCat(name, absl::IsOutOfRange(cause) ? " is truncated: " : " is not a valid model: ",
-                                          cause.message(), ". Download or export it again"));
+  return absl::DataLossError(
+      absl::StrCat(name, absl::IsOutOfRange(cause) ? " is truncated: " : " is not a valid model: ", cause.message(),
+                   ". Download or export it again"));
 }
 
 // Returns where the payloads lie.

@@ -24,6 +24,7 @@ const Registry& BuiltInPasses() {
   static const Registry kRegistry = [] {
     Registry registry;
     AddSimplifyPasses(registry);
+    AddStoragePasses(registry);
     return registry;
   }();
   return kRegistry;
