@@ -150,6 +150,13 @@ class ExpressionTable {
 
 int LiftConstants(Model& model) { return LiftConstantsOf(model.graph(), model.graph()); }
 
+int ShareConstants(Model& model) {
+  ConstantPool pool;
+  int shared = 0;
+  for (Value* value : model.graph().initializers()) shared += !value->uses().empty() && pool.Share(*value);
+  return shared;
+}
+
 std::vector<Rule> SharingRules() {
   const auto share_constants = [pool = std::make_shared<ConstantPool>()](Node& node, Rewriter&) {
     bool shared = false;
