@@ -57,7 +57,7 @@ absl::Status InferAgain(Model& model) {
   InferModel(model);
   for (const Node& node : model.graph().nodes()) {
     if (!node.defective || earlier.contains(node.id()) || !node.Subgraphs().empty()) continue;
-    return Refusal("the model cannot run on these inputs: %s", model.defects[node.id()]);
+    return Refusal("the model cannot run on these inputs: %s: %s", node.Describe(), model.defects[node.id()]);
   }
   return absl::OkStatus();
 }
