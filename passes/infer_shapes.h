@@ -11,7 +11,8 @@ namespace ortopt {
 struct InferShapes {
   using Options = NoOptions;
   static constexpr std::string_view kName = "infer-shapes";
-  static constexpr std::string_view kSummary = "Write the inferred type and symbolic shape of every value into the model.";
+  static constexpr std::string_view kSummary =
+      "Write the inferred type and symbolic shape of every value into the model.";
   static absl::Status Run(Model& model, const Options& options, PassContext& context);
 };
 

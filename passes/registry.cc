@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "passes/infer_shapes.h"
+
 namespace ortopt {
 
 void Registry::Add(PassInfo pass) {
@@ -23,6 +25,7 @@ std::vector<std::string> Registry::Names() const {
 const Registry& BuiltInPasses() {
   static const Registry kRegistry = [] {
     Registry registry;
+    registry.Add<InferShapes>();
     AddSimplifyPasses(registry);
     AddStoragePasses(registry);
     return registry;

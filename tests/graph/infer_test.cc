@@ -18,11 +18,14 @@ using Catch::Matchers::ContainsSubstring;
 
 // The constants i0, i1, ... are scalars, and l0, l1, ... lists of one element; `m` stands for a minus sign.
 std::unique_ptr<Model> Build(std::string_view inputs, std::string_view body, int opset = 18) {
-  return ParseModel(absl::StrCat(R"(<ir_version: 10, opset_import: ["" : )", opset, R"(, "com.microsoft" : 1, "my" : 1]>
-    g ()", inputs, R"() => (int64 unused) <int64 i0 = {0}, int64 i1 = {1}, int64 i2 = {2}, int64 i3 = {3}, int64 im1 = {-1},
+  return ParseModel(absl::StrCat(
+      R"(<ir_version: 10, opset_import: ["" : )", opset, R"(, "com.microsoft" : 1, "my" : 1]>
+    g ()",
+      inputs, R"() => (int64 unused) <int64 i0 = {0}, int64 i1 = {1}, int64 i2 = {2}, int64 i3 = {3}, int64 im1 = {-1},
       int64 im2 = {-2}, int64[1] l0 = {0}, int64[1] l1 = {1}, int64[1] l2 = {2}, int64[1] l4 = {4}, int64[1] lm1 = {-1},
       int64[1] last = {9223372036854775807}, int64[1] first = {-9223372036854775807}, bool yes = {1}> {
-    )", body, "\n unused = Size(y) }"));
+    )",
+      body, "\n unused = Size(y) }"));
 }
 
 Value& Find(Model& model, std::string_view name) {
@@ -111,7 +114,8 @@ TEST_CASE("A slice's size is stated only where the signs of its bounds are known
       {"float[A,2] x, int64[1] e", "y = Slice(x, l0, e)", "float[?,2]"},
       {"float[A] x, float[B] z", "c = Concat<axis = 0>(x, z) a = Shape(x) y = Slice(c, a, last)", "float[B]"},
       // With B = 0 the start is 0, and the slice is everything.
-      {"float[A] x, float[B] z", "c = Concat<axis = 0>(x, z) b = Shape(z) n = Neg(b) y = Slice(c, n, last)", "float[?]"},
+      {"float[A] x, float[B] z", "c = Concat<axis = 0>(x, z) b = Shape(z) n = Neg(b) y = Slice(c, n, last)",
+       "float[?]"},
   });
 }
 
@@ -154,29 +158,40 @@ TEST_CASE("What a branch forces holds only in it") {
 TEST_CASE("Control flow gives the shapes that every path has") {
   CheckFactsOfY({
       {"float[A] x", R"(y = If(yes) <then_branch = t () => (float[] a) { a = Neg(x) },
-                                     else_branch = e () => (float[] b) { b = Unsqueeze(x, l0) }>)", "float[A]"},
+                                     else_branch = e () => (float[] b) { b = Unsqueeze(x, l0) }>)",
+       "float[A]"},
       {"float[A,2] x, int64 n", R"(y = Loop(n, yes, x) <body = b (int64 i, bool c, float[] v) => (bool d, float[] w) {
-         d = Identity(c) w = Concat<axis = 0>(v, x) }>)", "float[?,2]"},
+         d = Identity(c) w = Concat<axis = 0>(v, x) }>)",
+       "float[?,2]"},
       {"float[A,2] x, int64 n", R"(y = Loop(n, yes, x) <body = b (int64 i, bool c, float[] v) => (bool d, float[] w) {
-         d = Identity(c) w = Unsqueeze(v, l0) }>)", "float"},
-      {"float[A,2] x", R"(z, y = Loop(i3, yes, x) <body = b (int64 i, bool c, float[] v) => (bool d, float[] w, float[] s) {
-         d = Identity(c) w = Neg(v) s = Abs(v) }>)", "float[3,A,2]"},
+         d = Identity(c) w = Unsqueeze(v, l0) }>)",
+       "float"},
+      {"float[A,2] x",
+       R"(z, y = Loop(i3, yes, x) <body = b (int64 i, bool c, float[] v) => (bool d, float[] w, float[] s) {
+         d = Identity(c) w = Neg(v) s = Abs(v) }>)",
+       "float[3,A,2]"},
       {"float[A,2] x", R"(y = Loop(i3, yes) <body = b (int64 i, bool c) => (bool d, float[] s) {
-         d = Less(i, i1) s = Abs(x) }>)", "float[?,?,?]"},
+         d = Less(i, i1) s = Abs(x) }>)",
+       "float[?,?,?]"},
       {"float[2] h, float[A,2] x", R"(z, y = Scan(h, x) <num_scan_inputs = 1, scan_output_axes = [1],
-         body = b (float[2] v, float[2] e) => (float[2] w, float[2] s) { w = Add(v, e) s = Neg(w) }>)", "float[2,A]"},
+         body = b (float[2] v, float[2] e) => (float[2] w, float[2] s) { w = Add(v, e) s = Neg(w) }>)",
+       "float[2,A]"},
       {"float[2,3] x", "s = SequenceConstruct(x, x) y = SequenceAt(s, i0)", "float[2,3]"},
   });
 }
 
 TEST_CASE("Fused and quantized operators have shapes") {
   CheckFactsOfY({
-      {"float[B,S,32] a, uint8[8,1,16] w, float[8] s", "y = com.microsoft.MatMulNBits<K = 32, N = 8, block_size = 32, bits = 4>(a, w, s)", "float[B,S,8]"},
-      {"float[B,S,8] q, float[B,2,P,4] p", R"(o, y, v = com.microsoft.MultiHeadAttention<num_heads = 2>(q, q, q, "", "", "", p, p))", "float[B,2,S+P,4]"},
+      {"float[B,S,32] a, uint8[8,1,16] w, float[8] s",
+       "y = com.microsoft.MatMulNBits<K = 32, N = 8, block_size = 32, bits = 4>(a, w, s)", "float[B,S,8]"},
+      {"float[B,S,8] q, float[B,2,P,4] p",
+       R"(o, y, v = com.microsoft.MultiHeadAttention<num_heads = 2>(q, q, q, "", "", "", p, p))", "float[B,2,S+P,4]"},
       {"float[B,4,S,8] q, float[B,2,T,8] k, float[B,2,T,6] v", "y = Attention(q, k, v)", "float[B,4,S,6]", 23},
       {"float[B,S,8] x, float[8] g", R"(o, m, d, y = com.microsoft.SkipLayerNormalization(x, x, g))", "float[B,S,8]"},
-      {"float[M,B,4] a, float[B,N,4] b", "y = com.microsoft.FusedMatMul<transBatchA = 1, transB = 1>(a, b)", "float[B,M,N]"},
-      {"uint8[9,16] w, int64[B] i, float16[9,1] s", "y = com.microsoft.GatherBlockQuantized<block_size = 32>(w, i, s)", "float16[B,32]"},
+      {"float[M,B,4] a, float[B,N,4] b", "y = com.microsoft.FusedMatMul<transBatchA = 1, transB = 1>(a, b)",
+       "float[B,M,N]"},
+      {"uint8[9,16] w, int64[B] i, float16[9,1] s", "y = com.microsoft.GatherBlockQuantized<block_size = 32>(w, i, s)",
+       "float16[B,32]"},
       {"float[B,3,H,8] x, float[5,3,3,3] w", "y = Conv<pads = [1,0,1,0], strides = [1,2]>(x, w)", "float[B,5,H,3]"},
       {"float[B,I,4] a, float[B,J,4] b", R"(y = Einsum<equation = "...ik,...jk">(a, b))", "float[B,I,J]"},
   });
@@ -204,7 +219,8 @@ TEST_CASE("A mistyped node keeps its shape, and its defect goes with the repair"
                            "y = com.microsoft.MatMulNBits<K = 32, N = 8, block_size = 32, bits = 4>(a, w, half)");
   Node& node = *Find(*model, "y").producer();
   CHECK(Show(*node.output()) == "float[B,8]");
-  CHECK_THAT(ListDefects(*model).at(0), ContainsSubstring("T1 is bound to float by input A and to float16 by input scales"));
+  CHECK_THAT(ListDefects(*model).at(0),
+             ContainsSubstring("T1 is bound to float by input A and to float16 by input scales"));
 
   node.SetInput(2, model->graph().inputs()[3]);
   CHECK(Validate(*model).ok());
