@@ -8,6 +8,8 @@
 #include <limits>
 #include <type_traits>
 
+#include "graph/simd.h"
+
 namespace ortopt {
 namespace {
 
@@ -34,6 +36,12 @@ template <typename From, typename To>
 void CastRun(const std::byte* in, std::byte* out, size_t count) {
   if constexpr (std::is_same_v<From, To>) {
     std::copy_n(in, count * sizeof(From), out);
+  } else if constexpr (std::is_same_v<From, Eigen::half> && std::is_same_v<To, float>) {
+    HalvesToFloats(in, out, count);
+  } else if constexpr (std::is_same_v<From, Eigen::bfloat16> && std::is_same_v<To, float>) {
+    Bfloat16sToFloats(in, out, count);
+  } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, Eigen::half>) {
+    FloatsToHalves(in, out, count);
   } else {
     for (size_t i = 0; i < count; ++i) {
       // A file may hold any byte where a bool belongs.

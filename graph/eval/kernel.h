@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
 #include "graph/graph.h"
 
 namespace ortopt::eval {
@@ -43,7 +43,8 @@ struct Outputs {
 };
 
 using Kernel = std::function<Outputs(const Call&)>;
-using KernelTable = absl::flat_hash_map<std::string_view, Kernel>;
+// Entries stay put, so that `table[a] = table[b] = kernel` is safe.
+using KernelTable = absl::node_hash_map<std::string_view, Kernel>;
 
 void AddElementwiseKernels(KernelTable& table);
 void AddMovementKernels(KernelTable& table);

@@ -28,10 +28,10 @@ double SumOfSquares(Row row) {
 
 // Of a row that is not empty.
 double LogSumExp(Row row) {
-  const double largest = std::ranges::max(row);
-  double sum = 0;
-  for (const double x : row) sum += std::exp(x - largest);
-  return largest + std::log(sum);
+  const double& largest = *std::ranges::max_element(row);
+  double others = 0;
+  for (const double& x : row) others += &x == &largest ? 0 : std::exp(x - largest);
+  return largest + std::log1p(others);
 }
 
 // Null if an integer result has overflowed or may have been rounded.

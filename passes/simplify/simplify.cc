@@ -7,6 +7,8 @@
 #include "graph/infer.h"
 #include "passes/inline.h"
 #include "passes/registry.h"
+#include "passes/simplify/fold_affine.h"
+#include "passes/simplify/fold_constants.h"
 #include "passes/simplify/rules.h"
 #include "passes/simplify/set_inputs.h"
 #include "passes/simplify/sharing.h"
@@ -18,11 +20,22 @@ constexpr std::string_view kInlineFunctions = "inline-functions";
 
 // At each node the first rule that fires wins. Those that only remove come first, and sharing comes before folding so
 // that twins are folded once.
-std::vector<Rule> AllRules() {
+std::vector<Rule> AllRules(FoldLimits limits = {}) {
   std::vector<Rule> rules;
-  for (const auto family : {IdleNodeRules, SharingRules, ControlFlowRules, SequenceRules, ArithmeticRules,
-                            ActivationRules, PaddingRules, EinsumRules, TiedWeightRules}) {
-    std::ranges::move(family(), std::back_inserter(rules));
+  for (const std::vector<Rule>& family : {
+           IdleNodeRules(),
+           SharingRules(),
+           FoldConstantRules(limits),
+           ControlFlowRules(),
+           SequenceRules(),
+           ArithmeticRules(),
+           FoldAffineRules(),
+           ActivationRules(),
+           PaddingRules(),
+           EinsumRules(),
+           TiedWeightRules(),
+       }) {
+    std::ranges::copy(family, std::back_inserter(rules));
   }
   return rules;
 }
@@ -72,11 +85,19 @@ struct Simplify {
   struct Options {
     std::vector<std::string> skip;
     bool freeze_initializers = false;
+    std::optional<ByteSize> max_growth;
+    std::optional<ByteSize> max_total_growth;
 
     static void Describe(OptionTable<Options>& table) {
       table.Add("skip", &Options::skip, "Rules to leave out.").OneOf(RuleNames());
       table.Add("freeze_initializers", &Options::freeze_initializers,
                 "Make constants of the initializers that are also inputs. Callers can then no longer override them.");
+      table.Add("max_growth", &Options::max_growth,
+                "The most that folding one node may add to the model. By default 0.5% of the weights, within 16KiB "
+                "and 1MiB.");
+      table.Add("max_total_growth", &Options::max_total_growth,
+                "The most that all folding together may add. By default 2% of the weights, and at least four times "
+                "max_growth.");
     }
   };
   static constexpr std::string_view kName = "simplify";
@@ -90,7 +111,8 @@ struct Simplify {
     if (!is_skipped(kInlineFunctions)) InlineLocalFunctions(model, report);
     Count(report, "lift-constants", LiftConstants(model));
 
-    std::vector<Rule> rules = AllRules();
+    const auto bytes = [](std::optional<ByteSize> size) { return size ? std::optional(size->bytes) : std::nullopt; };
+    std::vector<Rule> rules = AllRules({bytes(options.max_growth), bytes(options.max_total_growth)});
     std::erase_if(rules, [&](const Rule& rule) { return is_skipped(rule.name); });
     ABSL_RETURN_IF_ERROR(ApplyRules(model, rules, context));
 
