@@ -450,6 +450,7 @@ absl::StatusOr<std::unique_ptr<Model>> DecodeModel(onnx::ModelProto& proto, cons
   proto.clear_graph();
   proto.clear_functions();
   model->annotations = TakeAnnotations(proto);
+  model->source_revision = model->revision();
   return model;
 }
 

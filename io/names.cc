@@ -104,7 +104,7 @@ void MakeValueNamesUnique(Model& model) {
 
 }  // namespace
 
-bool IsUnchanged(const Model& model) { return model.revision() == 0; }
+bool IsUnchanged(const Model& model) { return model.revision() == model.source_revision; }
 
 void NameValues(Model& model) {
   const bool unchanged = IsUnchanged(model);
