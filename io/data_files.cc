@@ -16,6 +16,18 @@ namespace fs = std::filesystem;
 constexpr std::string_view kOutside =
     "leads outside the model's folder, where it could name a private file. Move the data into the folder";
 
+class UnusableFile final : public Tensor {
+ public:
+  explicit UnusableFile(std::string location) : Tensor(DType::kUint8, {0}), location_(std::move(location)) {}
+
+  absl::Status Read(int64_t /*offset*/, std::span<std::byte> /*out*/) const override {
+    return absl::FailedPreconditionError(absl::StrCat("data file '", location_, "' cannot be used"));
+  }
+
+ private:
+  std::string location_;
+};
+
 std::string WithSlashes(std::string_view location) { return absl::StrReplaceAll(location, {{"\\", "/"}}); }
 
 bool SpellsWayOut(std::string_view location) {
@@ -60,7 +72,8 @@ TensorPtr DataFiles::Find(std::string_view location, int64_t end) {
   if (is_new) Open(entries_.emplace_back(Entry{.location = std::string(location)}));
   Entry& entry = entries_[position->second];
   entry.needed_bytes = std::max(entry.needed_bytes, end);
-  return entry.file ? entry.file : ByteTensor("");
+  if (entry.file) return entry.file;
+  return std::make_shared<UnusableFile>(entry.location);
 }
 
 void DataFiles::Open(Entry& entry) const {
@@ -98,24 +111,26 @@ std::string DataFiles::FindProblem(const Entry& entry) {
   return absl::StrCat("is truncated: it has ", size, " bytes of ", entry.needed_bytes, ". Download or copy it again");
 }
 
-absl::Status DataFiles::Check() const {
-  std::string list;
-  int count = 0;
+std::vector<std::string> DataFiles::Problems() const {
+  std::vector<std::string> problems;
   for (const Entry& entry : entries_) {
     const std::string problem = FindProblem(entry);
-    if (problem.empty()) continue;
-    absl::StrAppend(&list, "\n  '", entry.location, "' ", problem);
-    ++count;
+    if (!problem.empty()) problems.push_back(absl::StrCat("data file '", entry.location, "' ", problem));
   }
-  if (count == 0) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      entries_.size() == 1 ? absl::StrCat("its data file cannot be used:", list)
-                           : absl::StrCat(count, " of its ", entries_.size(), " data files cannot be used:", list));
+  return problems;
+}
+
+std::vector<std::string> DataFiles::WindowsLocations() const {
+  std::vector<std::string> locations;
+  for (const Entry& entry : entries_) {
+    if (entry.file && entry.path != folder_ / entry.location) locations.push_back(entry.location);
+  }
+  return locations;
 }
 
 std::vector<ModelFile> DataFiles::List() const {
   std::vector<ModelFile> files;
-  for (const Entry& entry : entries_) files.push_back({entry.path, entry.file->num_bytes()});
+  for (const Entry& entry : entries_) files.push_back({entry.path, entry.file ? entry.file->num_bytes() : 0});
   return files;
 }
 

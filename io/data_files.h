@@ -24,11 +24,13 @@ class DataFiles {
  public:
   explicit DataFiles(const std::filesystem::path& model_path);
 
-  // The file at `location`, of which the model needs the first `end` bytes. Not to be read unless Check passes.
+  // The file at `location`, of which the model needs the first `end` bytes. If it has a problem, reading fails.
   TensorPtr Find(std::string_view location, int64_t end);
 
-  // Lists every file that is missing, short or out of bounds.
-  absl::Status Check() const;
+  // A line for each file that is missing, short or out of bounds.
+  std::vector<std::string> Problems() const;
+  // The locations that only Windows understands.
+  std::vector<std::string> WindowsLocations() const;
 
   std::vector<ModelFile> List() const;
   // The layout that these files are in.

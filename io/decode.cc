@@ -1,13 +1,12 @@
 #include "io/decode.h"
 
 #include <algorithm>
-#include <deque>
 #include <limits>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status_macros.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "io/proto_annotations.h"
 #include "io/sort_nodes.h"
@@ -16,23 +15,6 @@ namespace ortopt {
 namespace {
 
 using google::protobuf::RepeatedPtrField;
-using onnx::AttributeProto;
-
-// An empty name stays in the message, which remembers that it was there.
-template <typename Proto>
-std::string TakeName(Proto& proto) {
-  if (proto.name().empty()) return "";
-  std::string name = std::move(*proto.mutable_name());
-  proto.clear_name();
-  return name;
-}
-
-template <typename Result, typename Repeated>
-Result TakeList(Repeated& repeated) {
-  Result result(repeated.begin(), repeated.end());
-  repeated.Clear();
-  return result;
-}
 
 // What remains of each import stays in the list, in its place.
 std::vector<OpsetImport> TakeOpsets(RepeatedPtrField<onnx::OperatorSetIdProto>& protos) {
@@ -81,39 +63,9 @@ Declaration TakeDeclaration(onnx::ValueInfoProto& proto) {
   return declared;
 }
 
-// The first IR versions had no `type` field.
-AttributeProto::AttributeType TypeOf(const AttributeProto& proto) {
-  if (proto.type() != AttributeProto::UNDEFINED) return proto.type();
-  const std::pair<bool, AttributeProto::AttributeType> present[] = {
-      {proto.has_t(), AttributeProto::TENSOR},
-      {proto.has_g(), AttributeProto::GRAPH},
-      {proto.has_f(), AttributeProto::FLOAT},
-      {proto.has_i(), AttributeProto::INT},
-      {proto.has_s(), AttributeProto::STRING},
-      {proto.floats_size() > 0, AttributeProto::FLOATS},
-      {proto.ints_size() > 0, AttributeProto::INTS},
-      {proto.strings_size() > 0, AttributeProto::STRINGS},
-      {proto.tensors_size() > 0, AttributeProto::TENSORS},
-      {proto.graphs_size() > 0, AttributeProto::GRAPHS},
-  };
-  for (const auto& [is_present, type] : present) {
-    if (is_present) return type;
-  }
-  return AttributeProto::UNDEFINED;
-}
-
-// A tensor or graph in a field that the type does not select would be kept without its payload or its captures.
-bool HasStrayField(const AttributeProto& proto, AttributeProto::AttributeType type) {
-  return (proto.has_t() && type != AttributeProto::TENSOR) || (proto.has_g() && type != AttributeProto::GRAPH) ||
-         (proto.tensors_size() > 0 && type != AttributeProto::TENSORS) ||
-         (proto.graphs_size() > 0 && type != AttributeProto::GRAPHS) ||
-         (proto.has_sparse_tensor() && type != AttributeProto::SPARSE_TENSOR) ||
-         (proto.sparse_tensors_size() > 0 && type != AttributeProto::SPARSE_TENSORS);
-}
-
 bool HasExternalData(const onnx::GraphProto& graph) {
   const auto is_external = [](const onnx::TensorProto& tensor) { return tensor.external_data_size() > 0; };
-  const auto holds_any = [&](const AttributeProto& attribute) {
+  const auto holds_any = [&](const onnx::AttributeProto& attribute) {
     return is_external(attribute.t()) || (attribute.has_g() && HasExternalData(attribute.g()));
   };
   return std::ranges::any_of(graph.initializer(), is_external) ||
@@ -121,27 +73,37 @@ bool HasExternalData(const onnx::GraphProto& graph) {
                              [&](const auto& node) { return std::ranges::any_of(node.attribute(), holds_any); });
 }
 
+// Tensors whose files have problems cannot be compared, and the model is refused for those.
+bool IsRepeat(const Tensor& first, const Tensor& second) {
+  const auto readable = [](const Tensor& tensor) {
+    const auto [origin, offset] = FindOrigin(tensor);
+    return offset + tensor.num_bytes() <= origin->num_bytes();
+  };
+  return !readable(first) || !readable(second) || SameTensor(first, second);
+}
+
 // Decodes one graph or function body. All its values are defined before any is looked up, and before its subgraphs are
-// decoded, so the nodes may come in any order.
+// decoded, so the nodes may come in any order. A fault is noted and decoding goes on, to find the others too.
 class GraphDecoder {
  public:
-  GraphDecoder(Graph& graph, const TensorSources& sources, GraphDecoder* outer = nullptr)
-      : graph_(graph), sources_(sources), outer_(outer), nesting_(outer ? outer->nesting_ + 1 : 0) {}
+  GraphDecoder(Graph& graph, const TensorSources& sources, std::vector<std::string>& faults,
+               GraphDecoder* outer = nullptr)
+      : graph_(graph), sources_(sources), faults_(faults), outer_(outer), nesting_(outer ? outer->nesting_ + 1 : 0) {}
 
-  absl::Status Decode(onnx::GraphProto& proto) {
-    if (nesting_ > kMaxGraphNesting) return NestingError();
+  void Decode(onnx::GraphProto& proto) {
+    if (nesting_ > kMaxGraphNesting) return Note(NestingError());
     graph_.name = TakeName(proto);
     values_.reserve(proto.input_size() + proto.initializer_size() + proto.node_size());
     for (onnx::ValueInfoProto& input : *proto.mutable_input()) {
       std::string name = TakeName(input);
-      ABSL_RETURN_IF_ERROR(Define(graph_.AddInput(std::move(name), TakeDeclaration(input))));
+      Define(graph_.AddInput(std::move(name), TakeDeclaration(input)));
     }
-    for (onnx::TensorProto& tensor : *proto.mutable_initializer()) ABSL_RETURN_IF_ERROR(AddInitializer(tensor));
-    for (auto& sparse : *proto.mutable_sparse_initializer()) ABSL_RETURN_IF_ERROR(AddSparseInitializer(sparse));
-    ABSL_RETURN_IF_ERROR(AddNodes(*proto.mutable_node()));
+    for (onnx::TensorProto& tensor : *proto.mutable_initializer()) AddInitializer(tensor);
+    for (onnx::SparseTensorProto& sparse : *proto.mutable_sparse_initializer()) AddSparseInitializer(sparse);
+    AddNodes(*proto.mutable_node());
     for (onnx::ValueInfoProto& output : *proto.mutable_output()) {
       std::string name = TakeName(output);
-      ABSL_RETURN_IF_ERROR(AddOutput({std::move(name), TakeDeclaration(output)}));
+      AddOutput({std::move(name), TakeDeclaration(output)});
     }
     TakeValueInfo(*proto.mutable_value_info());
     proto.clear_input();
@@ -149,38 +111,39 @@ class GraphDecoder {
     proto.clear_sparse_initializer();
     proto.clear_output();
     graph_.annotations = TakeAnnotations(proto);
-    return absl::OkStatus();
   }
 
-  absl::Status Decode(onnx::FunctionProto& proto, Function& function) {
+  void Decode(onnx::FunctionProto& proto, Function& function) {
     for (const std::string& name : proto.attribute()) function.attributes.push_back({name});
-    for (AttributeProto& attribute : *proto.mutable_attribute_proto()) {
-      ABSL_RETURN_IF_ERROR(DecodeAttribute(attribute, function.attributes.emplace_back()));
+    for (onnx::AttributeProto& attribute : *proto.mutable_attribute_proto()) {
+      Note(DecodeOwnAttribute(attribute, function.attributes.emplace_back()));
     }
-    ABSL_RETURN_IF_ERROR(DecodeSubgraphs());  // A default captures nothing.
-    for (const std::string& name : proto.input()) ABSL_RETURN_IF_ERROR(Define(graph_.AddInput(name, {})));
-    ABSL_RETURN_IF_ERROR(AddNodes(*proto.mutable_node()));
-    for (const std::string& name : proto.output()) ABSL_RETURN_IF_ERROR(AddOutput({name}));
+    DecodeSubgraphs();  // A default captures nothing.
+    for (const std::string& name : proto.input()) Define(graph_.AddInput(name, {}));
+    AddNodes(*proto.mutable_node());
+    for (const std::string& name : proto.output()) AddOutput({name});
     TakeValueInfo(*proto.mutable_value_info());
     proto.clear_attribute();
     proto.clear_attribute_proto();
     proto.clear_input();
     proto.clear_output();
     graph_.annotations = TakeAnnotations(proto);
-    return absl::OkStatus();
   }
 
  private:
-  absl::Status Define(Value& value) {
+  void Note(const absl::Status& status) {
+    if (!status.ok()) faults_.emplace_back(status.message());
+  }
+
+  void Define(Value& value) {
     if (value.name.empty()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("an input or initializer of graph '", graph_.name, "' has no name"));
+      faults_.push_back(absl::StrCat("an input or initializer of graph '", graph_.name, "' has no name"));
+    } else if (!values_.try_emplace(value.name, &value).second) {
+      faults_.push_back(
+          absl::StrCat("'", value.name, "' is defined twice in graph '", graph_.name, "'",
+                       value.producer() ? absl::StrCat(", the second time by ", value.producer()->Describe()) : "",
+                       ". Each value needs a name of its own"));
     }
-    if (values_.try_emplace(value.name, &value).second) return absl::OkStatus();
-    return absl::InvalidArgumentError(
-        absl::StrCat("'", value.name, "' is defined twice in graph '", graph_.name, "'",
-                     value.producer() ? absl::StrCat(", the second time by ", value.producer()->Describe()) : "",
-                     ". Each value needs a name of its own"));
   }
 
   Value* FindOwn(std::string_view name) const {
@@ -188,67 +151,65 @@ class GraphDecoder {
     return entry == values_.end() ? nullptr : entry->second;
   }
 
-  Value* FindFor(Node& reader, std::string_view name) {
+  Value* FindFor(Node& reader, const std::string& name) {
     for (GraphDecoder* scope = this; scope; scope = scope->outer_) {
       if (Value* value = scope->FindOwn(name)) {
         scope->unsorted_ |= !reader.Sees(*value);
         return value;
       }
     }
+    if (undefined_.insert(name).second) {
+      faults_.push_back(absl::StrCat("'", name, "' is read by ", reader.Describe(),
+                                     ", but no input, initializer or node defines it"));
+    }
     return nullptr;
   }
 
   // The value for a new initializer, which an input may have defined already.
-  absl::StatusOr<Value*> DefineInitializer(std::string name, const TensorPtr& tensor) {
+  Value& DefineInitializer(std::string name, const TensorPtr& tensor) {
     Value* value = FindOwn(name);
     if (value && !value->initializer() && !value->sparse_initializer) {
       graph_.SetInitializer(*value, tensor);
-      return value;
+      return *value;
     }
     // Merging tools repeat initializers, and ONNX Runtime accepts that.
-    if (value && tensor && value->initializer() && IsRepeat(*value->initializer(), *tensor)) return value;
+    if (value && tensor && value->initializer() && IsRepeat(*value->initializer(), *tensor)) return *value;
     value = &graph_.AddInitializer(std::move(name), tensor);
-    ABSL_RETURN_IF_ERROR(Define(*value));
-    return value;
+    Define(*value);
+    return *value;
   }
 
-  // Tensors whose files have problems cannot be compared, and the model is refused for those.
-  bool IsRepeat(const Tensor& first, const Tensor& second) const {
-    const auto readable = [](const Tensor& tensor) {
-      const auto [origin, offset] = FindOrigin(tensor);
-      return offset + tensor.num_bytes() <= origin->num_bytes();
-    };
-    return !readable(first) || !readable(second) || SameTensor(first, second);
+  void AddInitializer(onnx::TensorProto& proto) {
+    const absl::StatusOr<TensorPtr> tensor = DecodeTensor(proto, sources_);
+    Note(tensor.status());
+    Value& value = DefineInitializer(TakeName(proto), tensor.value_or(nullptr));
+    value.initializer_annotations = TakeAnnotations(proto);
   }
 
-  absl::Status AddInitializer(onnx::TensorProto& proto) {
-    ABSL_ASSIGN_OR_RETURN(const TensorPtr tensor, DecodeTensor(proto, sources_));
-    ABSL_ASSIGN_OR_RETURN(Value * value, DefineInitializer(TakeName(proto), tensor));
-    value->initializer_annotations = TakeAnnotations(proto);
-    return absl::OkStatus();
+  void AddSparseInitializer(onnx::SparseTensorProto& proto) {
+    const auto sparse = DecodeSparseTensor(proto, sources_);
+    Note(sparse.status());
+    DefineInitializer(proto.values().name(), nullptr).sparse_initializer = sparse.value_or(nullptr);
   }
 
-  absl::Status AddSparseInitializer(onnx::SparseTensorProto& proto) {
-    ABSL_ASSIGN_OR_RETURN(Value * value, DefineInitializer(proto.values().name(), nullptr));
-    ABSL_ASSIGN_OR_RETURN(value->sparse_initializer, DecodeSparseTensor(proto, sources_));
-    return absl::OkStatus();
-  }
-
-  absl::Status AddNodes(RepeatedPtrField<onnx::NodeProto>& protos) {
-    for (onnx::NodeProto& proto : protos) ABSL_RETURN_IF_ERROR(AddNode(proto));
+  void AddNodes(RepeatedPtrField<onnx::NodeProto>& protos) {
+    for (onnx::NodeProto& proto : protos) AddNode(proto);
     auto proto = protos.begin();
-    for (Node& node : graph_.nodes()) ABSL_RETURN_IF_ERROR(FinishNode(*proto++, node));
-    ABSL_RETURN_IF_ERROR(DecodeSubgraphs());
+    for (Node& node : graph_.nodes()) FinishNode(*proto++, node);
+    DecodeSubgraphs();
     protos.Clear();
-    return unsorted_ ? SortNodes(graph_) : absl::OkStatus();
+    if (!unsorted_) return;
+    for (const Node* node : SortNodes(graph_)) {
+      faults_.push_back(absl::StrCat("the graph has a cycle: ", node->Describe(), " depends on its own output"));
+    }
   }
 
-  absl::Status AddNode(onnx::NodeProto& proto) {
+  void AddNode(onnx::NodeProto& proto) {
     const Op& op = graph_.model().FindOp(proto.domain(), proto.op_type(), proto.overload());
     Attributes attributes(proto.attribute_size());
     absl::Status status;
     for (int i = 0; i < proto.attribute_size(); ++i) {
-      status.Update(DecodeAttribute(*proto.mutable_attribute(i), attributes[i]));
+      status.Update(DecodeOwnAttribute(*proto.mutable_attribute(i), attributes[i]));
     }
     Node& node = graph_.AddNode(graph_.sink(), op, {}, std::move(attributes), 0);
     node.name = TakeName(proto);
@@ -259,20 +220,14 @@ class GraphDecoder {
       }
       Value& output = node.AddOutput(slot);
       output.name = std::move(*proto.mutable_output(slot));
-      ABSL_RETURN_IF_ERROR(Define(output));
+      Define(output);
     }
-    return status.ok() ? status : InContext(node.Describe(), status);
+    if (!status.ok()) Note(InContext(node.Describe(), status));
   }
 
-  absl::Status FinishNode(onnx::NodeProto& proto, Node& node) {
+  void FinishNode(onnx::NodeProto& proto, Node& node) {
     for (int slot = 0; slot < proto.input_size(); ++slot) {
-      const std::string& name = proto.input(slot);
-      Value* value = name.empty() ? nullptr : FindFor(node, name);
-      if (!value && !name.empty()) {
-        return absl::InvalidArgumentError(
-            absl::StrCat(node.Describe(), " reads '", name, "', which no input, initializer or node defines"));
-      }
-      node.SetInput(slot, value);
+      node.SetInput(slot, proto.input(slot).empty() ? nullptr : FindFor(node, proto.input(slot)));
     }
     proto.clear_input();
     proto.clear_output();
@@ -281,17 +236,10 @@ class GraphDecoder {
     if (!node.op().domain.empty()) proto.clear_domain();  // The remainder keeps the spelling "ai.onnx".
     if (!node.op().overload.empty()) proto.clear_overload();
     node.annotations = TakeAnnotations(proto);
-    return absl::OkStatus();
   }
 
-  absl::Status AddOutput(OutputPort port) {
-    Value* value = FindFor(graph_.sink(), port.name);
-    if (!value) {
-      return absl::InvalidArgumentError(absl::StrCat("graph '", graph_.name, "' has the output '", port.name,
-                                                     "', which no input, initializer or node defines"));
-    }
-    graph_.AddOutput(*value, std::move(port));
-    return absl::OkStatus();
+  void AddOutput(OutputPort port) {
+    if (Value* value = FindFor(graph_.sink(), port.name)) graph_.AddOutput(*value, std::move(port));
   }
 
   // The writer lists declarations in the order of their values. A list that it would not reproduce stays in the
@@ -314,112 +262,34 @@ class GraphDecoder {
     if (reproducible) protos.Clear();
   }
 
-  absl::Status DecodeAttribute(AttributeProto& proto, Attribute& attribute) {
-    attribute.name = TakeName(proto);
-    absl::StatusOr<AttributeValue> value = TakeValue(proto);
-    if (!value.ok()) return InContext(absl::StrCat("attribute '", attribute.name, "'"), value.status());
-    attribute.value = *std::move(value);
-    if (!std::holds_alternative<std::monostate>(attribute.value)) proto.clear_type();
-    attribute.annotations = TakeAnnotations(proto);
-    return absl::OkStatus();
-  }
-
-  absl::StatusOr<AttributeValue> TakeValue(AttributeProto& proto) {
-    const AttributeProto::AttributeType type = TypeOf(proto);
-    const bool is_reference = !proto.ref_attr_name().empty();
-    if (HasStrayField(proto, is_reference ? AttributeProto::UNDEFINED : type)) {
-      return absl::InvalidArgumentError("it holds a tensor or graph, though its type says otherwise");
-    }
-    AttributeValue value;
-    if (is_reference) {
-      value = AttributeReference{proto.ref_attr_name(), proto.type()};
-      proto.clear_ref_attr_name();
-      return value;
-    }
-    switch (type) {
-      case AttributeProto::UNDEFINED: return value;
-      case AttributeProto::FLOAT: return value = proto.f(), proto.clear_f(), value;
-      case AttributeProto::INT: return value = int64_t{proto.i()}, proto.clear_i(), value;
-      case AttributeProto::STRING: return value = proto.s(), proto.clear_s(), value;
-      case AttributeProto::FLOATS: return TakeList<std::vector<float>>(*proto.mutable_floats());
-      case AttributeProto::INTS: return TakeList<Ints>(*proto.mutable_ints());
-      case AttributeProto::STRINGS: return TakeList<std::vector<std::string>>(*proto.mutable_strings());
-      case AttributeProto::TENSOR:
-      case AttributeProto::TENSORS: return TakeTensors(proto, type == AttributeProto::TENSORS);
-      case AttributeProto::GRAPH:
-      case AttributeProto::GRAPHS: return TakeGraphs(proto, type == AttributeProto::GRAPHS);
-      default: return TakeOpaque(proto, type);
-    }
-  }
-
-  // The tensors' own names and annotations remain in the attribute's.
-  absl::StatusOr<AttributeValue> TakeTensors(AttributeProto& proto, bool is_list) {
-    if (!is_list) {
-      ABSL_ASSIGN_OR_RETURN(TensorPtr tensor, DecodeTensor(*proto.mutable_t(), sources_));
-      if (proto.t().ByteSizeLong() == 0) proto.clear_t();
-      return tensor;
-    }
-    std::vector<TensorPtr> tensors;
-    for (onnx::TensorProto& tensor : *proto.mutable_tensors()) {
-      ABSL_ASSIGN_OR_RETURN(tensors.emplace_back(), DecodeTensor(tensor, sources_));
-    }
-    return tensors;
-  }
-
-  AttributeValue TakeGraphs(AttributeProto& proto, bool is_list) {
+  absl::Status DecodeOwnAttribute(onnx::AttributeProto& proto, Attribute& attribute) {
     const auto defer = [&](onnx::GraphProto& subgraph) {
-      // Swapping within one arena moves nothing.
       auto* held = google::protobuf::Arena::Create<onnx::GraphProto>(proto.GetArena());
-      held->Swap(&subgraph);
+      held->Swap(&subgraph);  // Within one arena this moves nothing.
       return subgraphs_.emplace_back(&graph_.model().NewGraph(), held).first;
     };
-    if (!is_list) {
-      Graph* subgraph = defer(*proto.mutable_g());
-      proto.clear_g();
-      return subgraph;
-    }
-    std::vector<Graph*> subgraphs;
-    for (onnx::GraphProto& subgraph : *proto.mutable_graphs()) subgraphs.push_back(defer(subgraph));
-    proto.clear_graphs();
-    return subgraphs;
+    return DecodeAttribute(proto, sources_, defer, attribute);
   }
 
-  absl::StatusOr<AttributeValue> TakeOpaque(AttributeProto& proto, AttributeProto::AttributeType type) {
-    auto opaque = std::make_shared<OpaqueAttribute>();
-    opaque->is_list = type == AttributeProto::SPARSE_TENSORS || type == AttributeProto::TYPE_PROTOS;
-    opaque->holds_types = type == AttributeProto::TYPE_PROTO || type == AttributeProto::TYPE_PROTOS;
-    if (type == AttributeProto::TYPE_PROTO) opaque->types.push_back(proto.tp().SerializeAsString());
-    if (type == AttributeProto::TYPE_PROTOS) {
-      for (const onnx::TypeProto& one : proto.type_protos()) opaque->types.push_back(one.SerializeAsString());
-    }
-    if (type == AttributeProto::SPARSE_TENSOR) proto.add_sparse_tensors()->Swap(proto.mutable_sparse_tensor());
-    for (onnx::SparseTensorProto& sparse : *proto.mutable_sparse_tensors()) {
-      ABSL_ASSIGN_OR_RETURN(opaque->sparse_tensors.emplace_back(), DecodeSparseTensor(sparse, sources_));
-    }
-    proto.clear_tp();
-    proto.clear_type_protos();
-    proto.clear_sparse_tensor();
-    proto.clear_sparse_tensors();
-    return std::shared_ptr<const OpaqueAttribute>(std::move(opaque));
-  }
-
-  absl::Status DecodeSubgraphs() {
+  void DecodeSubgraphs() {
     for (const auto& [subgraph, proto] : std::exchange(subgraphs_, {})) {
-      ABSL_RETURN_IF_ERROR(GraphDecoder(*subgraph, sources_, this).Decode(*proto));
+      GraphDecoder(*subgraph, sources_, faults_, this).Decode(*proto);
     }
-    return absl::OkStatus();
   }
 
   Graph& graph_;
   const TensorSources& sources_;
+  std::vector<std::string>& faults_;
   GraphDecoder* outer_;
   int nesting_;
   bool unsorted_ = false;
   absl::flat_hash_map<std::string_view, Value*> values_;
+  absl::flat_hash_set<std::string> undefined_;
   std::vector<std::pair<Graph*, onnx::GraphProto*>> subgraphs_;  // Still empty, and what to fill them from.
 };
 
-absl::Status DecodeFunction(onnx::FunctionProto& proto, const TensorSources& sources, Model& model) {
+void DecodeFunction(onnx::FunctionProto& proto, const TensorSources& sources, Model& model,
+                    std::vector<std::string>& faults) {
   Function& function = model.functions.emplace_back();
   function.name = TakeName(proto);
   function.domain = proto.domain();
@@ -429,23 +299,23 @@ absl::Status DecodeFunction(onnx::FunctionProto& proto, const TensorSources& sou
   function.opsets = TakeOpsets(*proto.mutable_opset_import());
   function.body = &model.NewGraph();
   function.body->name = function.name;
-  const absl::Status status = GraphDecoder(*function.body, sources).Decode(proto, function);
-  return status.ok() ? status : InContext(absl::StrCat("function '", function.name, "'"), status);
+  GraphDecoder(*function.body, sources, faults).Decode(proto, function);
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Model>> DecodeModel(onnx::ModelProto& proto, const TensorSources& sources) {
+std::unique_ptr<Model> DecodeModel(onnx::ModelProto& proto, const TensorSources& sources,
+                                   std::vector<std::string>& faults) {
   for (const onnx::TrainingInfoProto& training : proto.training_info()) {
     if (HasExternalData(training.initialization()) || HasExternalData(training.algorithm())) {
-      return absl::UnimplementedError("its training_info has external data, which is not supported. Remove that field");
+      faults.emplace_back("training_info has external data, which is not supported. Remove that field");
     }
   }
   auto model = std::make_unique<Model>();
   model->ir_version = proto.ir_version();
   model->SetOpsets(TakeOpsets(*proto.mutable_opset_import()));
-  ABSL_RETURN_IF_ERROR(GraphDecoder(model->graph(), sources).Decode(*proto.mutable_graph()));
-  for (auto& function : *proto.mutable_functions()) ABSL_RETURN_IF_ERROR(DecodeFunction(function, sources, *model));
+  GraphDecoder(model->graph(), sources, faults).Decode(*proto.mutable_graph());
+  for (onnx::FunctionProto& function : *proto.mutable_functions()) DecodeFunction(function, sources, *model, faults);
   proto.clear_ir_version();
   proto.clear_graph();
   proto.clear_functions();

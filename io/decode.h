@@ -3,7 +3,10 @@
 
 #include <memory>
 #include <span>
+#include <string>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "graph/model.h"
 #include "graph/opaque.h"
@@ -11,6 +14,8 @@
 #include "io/wire.h"
 
 namespace onnx {
+class AttributeProto;
+class GraphProto;
 class ModelProto;
 class SparseTensorProto;
 class TensorProto;
@@ -25,8 +30,13 @@ struct TensorSources {
   DataFiles* data_files = nullptr;
 };
 
-// `proto` must live in an arena.
-absl::StatusOr<std::unique_ptr<Model>> DecodeModel(onnx::ModelProto& proto, const TensorSources& sources);
+// `proto` must live in an arena. The model must not be used if any faults are added.
+std::unique_ptr<Model> DecodeModel(onnx::ModelProto& proto, const TensorSources& sources,
+                                   std::vector<std::string>& faults);
+
+using SubgraphDecoder = absl::FunctionRef<Graph*(onnx::GraphProto&)>;
+absl::Status DecodeAttribute(onnx::AttributeProto& proto, const TensorSources& sources, SubgraphDecoder decode_subgraph,
+                             Attribute& attribute);
 
 // Leaves the name and the annotations in the message.
 absl::StatusOr<TensorPtr> DecodeTensor(onnx::TensorProto& proto, const TensorSources& sources);

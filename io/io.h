@@ -24,21 +24,36 @@ struct LoadedModel {
   std::vector<ModelFile> files;  // The model file, then its data files.
 };
 
-absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path);
+struct ReadOptions {
+  // If set, data files that cannot be used are listed here instead of failing the read; reading their tensors fails.
+  // So is whatever runtimes refuse but writing the model mends.
+  std::vector<std::string>* problems = nullptr;
+};
+
+// An error lists every data file that cannot be used, or every fault in the graph's names, one to a line.
+absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path, const ReadOptions& options = {});
+
+struct NamedTensor {
+  std::string name;
+  TensorPtr tensor;
+};
+
+// A serialized TensorProto, as in the test_data_set folders of ONNX's models.
+absl::StatusOr<NamedTensor> ReadTensorFile(const std::filesystem::path& path);
 
 struct WriteOptions {
   // The files that the model was read from. None is harmed, unless the output is that very model.
   std::vector<ModelFile> sources;
-  // Called now and then, from one thread at a time. Returning false cancels the write.
+  // Called now and then, from one thread at a time, last just before the output is replaced. Returning false cancels.
   std::function<bool(int64_t done_bytes, int64_t total_bytes)> progress;
 };
 
-// Gives values unique names, and writes the model as model.storage says. Whatever happens, `path` holds the whole old
-// model or the whole new one. Returns the model file, then its data files.
+// Gives values unique names, and writes the model as model.storage says, creating folders as needed. Whatever happens,
+// `path` holds the whole old model or the whole new one. Returns the model file, then its data files.
 absl::StatusOr<std::vector<ModelFile>> WriteModel(Model& model, const std::filesystem::path& path,
                                                   const WriteOptions& options = {});
 
-// ONNX's text syntax.
+// ONNX's text syntax. A tensor above 1 KiB is not read, and is printed as a reference to external data.
 absl::StatusOr<std::unique_ptr<Model>> ParseModelText(std::string_view text);
 absl::StatusOr<std::string> PrintModelText(Model& model);
 

@@ -12,6 +12,15 @@
 
 namespace ortopt {
 
+// An empty name stays in the message, which remembers that it was there.
+template <typename Proto>
+std::string TakeName(Proto& proto) {
+  if (proto.name().empty()) return "";
+  std::string name = std::move(*proto.mutable_name());
+  proto.clear_name();
+  return name;
+}
+
 // Call this last, on a message from which all that the IR models has been cleared.
 template <typename Proto>
 AnnotationsPtr TakeAnnotations(Proto& proto) {

@@ -1,9 +1,12 @@
-// ReadModel and ParseModelText.
+// ReadModel, ReadTensorFile and ParseModelText.
+#include <algorithm>
 #include <exception>
+#include <iterator>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "io/decode.h"
 #include "io/file_kind.h"
 #include "io/io.h"
@@ -52,9 +55,36 @@ absl::StatusOr<std::vector<WireField>> ParseSkeleton(const Tensor& file, onnx::M
   return std::move(skeleton.payloads);
 }
 
+// One fault is a sentence; several are a list.
+std::string ListFaults(std::span<const std::string> faults) {
+  if (faults.size() == 1) return faults.front();
+  return absl::StrCat(faults.size(), " problems:\n  ", absl::StrJoin(faults, "\n  "));
+}
+
+// What runtimes refuse, and the writer mends.
+void ListMended(const LoadedModel& loaded, const DataFiles& data_files, std::vector<std::string>& problems) {
+  const auto add = [&](const auto&... parts) {
+    problems.push_back(absl::StrCat(parts..., ". `ortopt --pipeline copy` mends this"));
+  };
+  if (loaded.files.front().bytes > kMaxProtobufBytes) add("the file is larger than the 2 GiB that runtimes can parse");
+  for (const std::string& location : data_files.WindowsLocations()) {
+    add("the location '", location, "' has backslashes, which only Windows understands");
+  }
+  ForEachGraph(loaded.model->graph(), [&](Graph& graph) {
+    absl::flat_hash_map<std::string_view, int> counts;
+    for (const Node& node : graph.nodes()) {
+      if (!node.name.empty() && ++counts[node.name] == 2) add("several nodes have the name '", node.name, "'");
+    }
+    for (const Value* output : graph.outputs()) {
+      if (&output->graph() == &graph) continue;
+      add("the output '", output->name, "' of graph '", graph.name, "' is a value of an outer graph");
+    }
+  });
+}
+
 }  // namespace
 
-absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path) {
+absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path, const ReadOptions& options) {
   const std::string name = absl::StrCat("'", path.native(), "'");
   ABSL_ASSIGN_OR_RETURN(const TensorPtr file, SourceFile::Open(path));
   Arena arena;
@@ -63,14 +93,34 @@ absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path) {
   if (!payloads.ok()) return Diagnose(name, *file, payloads.status());
 
   DataFiles data_files(path);
-  absl::StatusOr<std::unique_ptr<Model>> model = DecodeModel(proto, {file, *payloads, &data_files});
-  if (!model.ok()) return InContext(name, model.status());
-  if (const absl::Status usable = data_files.Check(); !usable.ok()) return InContext(name, usable);
+  std::vector<std::string> faults;
+  LoadedModel loaded = {DecodeModel(proto, {file, *payloads, &data_files}, faults), data_files.List()};
+  std::ranges::move(data_files.Problems(), std::back_inserter(options.problems ? *options.problems : faults));
+  if (!faults.empty()) return absl::InvalidArgumentError(absl::StrCat(name, ": ", ListFaults(faults)));
 
-  LoadedModel loaded = {*std::move(model), data_files.List()};
   loaded.files.insert(loaded.files.begin(), {path, file->num_bytes()});
   loaded.model->storage = data_files.Layout();
+  if (options.problems) ListMended(loaded, data_files, *options.problems);
   return loaded;
+}
+
+absl::StatusOr<NamedTensor> ReadTensorFile(const std::filesystem::path& path) {
+  const std::string name = absl::StrCat("'", path.native(), "'");
+  ABSL_ASSIGN_OR_RETURN(const TensorPtr file, SourceFile::Open(path));
+  if (file->num_bytes() > kMaxProtobufBytes)
+    return absl::InvalidArgumentError(name + " passes protobuf's limit of 2 GiB");
+  ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadBytes(*file));
+  onnx::TensorProto proto;
+  if (!proto.ParseFromString(bytes) || !proto.has_data_type()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(name, " is ", DescribeFailedDownload(*file).value_or("not an ONNX tensor")));
+  }
+  DataFiles data_files(path);
+  absl::StatusOr<TensorPtr> tensor = DecodeTensor(proto, {.data_files = &data_files});
+  if (!tensor.ok()) return InContext(name, tensor.status());
+  const std::vector<std::string> problems = data_files.Problems();
+  if (!problems.empty()) return absl::InvalidArgumentError(absl::StrCat(name, ": ", ListFaults(problems)));
+  return NamedTensor{proto.name(), *std::move(tensor)};
 }
 
 absl::StatusOr<std::unique_ptr<Model>> ParseModelText(std::string_view text) {
@@ -82,7 +132,10 @@ absl::StatusOr<std::unique_ptr<Model>> ParseModelText(std::string_view text) {
   } catch (const std::exception& error) {  // As for a number out of range.
     return absl::InvalidArgumentError(absl::StrCat("cannot parse the model text: ", error.what()));
   }
-  return DecodeModel(proto, {});
+  std::vector<std::string> faults;
+  std::unique_ptr<Model> model = DecodeModel(proto, {}, faults);
+  if (!faults.empty()) return absl::InvalidArgumentError(ListFaults(faults));
+  return model;
 }
 
 }  // namespace ortopt

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_cat.h"
 
 namespace ortopt {
 namespace {
@@ -34,7 +33,8 @@ struct Visit {
 
 }  // namespace
 
-absl::Status SortNodes(Graph& graph) {
+std::vector<const Node*> SortNodes(Graph& graph) {
+  std::vector<const Node*> in_cycles;
   std::vector<Node*> sorted;
   absl::flat_hash_map<const Node*, bool> finished;  // False while the node is on the path.
   std::vector<Visit> path;
@@ -54,13 +54,14 @@ absl::Status SortNodes(Graph& graph) {
       if (is_new) {
         path.emplace_back(producer);
       } else if (!entry->second) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("the graph has a cycle: ", producer.Describe(), " depends on its own output"));
+        in_cycles.push_back(&producer);
+        entry->second = true;  // Report it once.
       }
     }
   }
+  if (!in_cycles.empty()) return in_cycles;
   for (Node* node : sorted) graph.MoveNode(*node, graph.sink());
-  return absl::OkStatus();
+  return {};
 }
 
 }  // namespace ortopt
