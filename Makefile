@@ -11,6 +11,7 @@ install_conda_env = .venv-setup/bin/python scripts/install_conda_env.py
 
 SETUP_ENV := $(call stamp,.venv-setup,requirements/setup.txt)
 BUILD_ENV := $(call stamp,.deps,environment.yml)
+RUNTIME_ENV := .venv/.has-runtime
 TEST_ENV := $(call stamp,.venv,requirements/test.txt)
 ORT116_ENV := $(call stamp,.venv-ort116,requirements/ort116.yml)
 BENCH_ENV := $(call stamp,.venv-bench,requirements/bench.yml requirements/bench.txt)
@@ -18,13 +19,14 @@ BENCH_ENV := $(call stamp,.venv-bench,requirements/bench.yml requirements/bench.
 CXX_FILES = $(shell find $(wildcard graph io passes tools python tests) -name '*.cc' -o -name '*.h')
 build_target = .deps/bin/cmake --build build --parallel $(JOBS) --target
 
-.PHONY: build demo test test-unit test-e2e lint tidy format bench check-real clean
+.PHONY: build demo test test-unit test-e2e lint tidy format reference bench check-real clean
 .NOTPARALLEL:
 
 build: build/build.ninja
 	$(build_target) ortopt
 
-demo: build
+# The demo also installs the runtime that --verify loads, so that the next command works.
+demo: build $(RUNTIME_ENV)
 	build/bin/ortopt --pipeline configs/gpt2.json
 
 test: test-unit test-e2e lint
@@ -52,6 +54,11 @@ format: $(TEST_ENV)
 	.venv/bin/ruff check --quiet --fix-only
 	.venv/bin/ruff format --quiet
 
+# The files that derive from the passes' options.
+reference: build
+	build/bin/ortopt passes --markdown > docs/passes.md
+	build/bin/ortopt passes --json > configs/pipeline.schema.json
+
 # For some suites only: make bench ARGS="gpt2 nodes". ARGS=--help lists them.
 bench: build $(BENCH_ENV)
 	.venv-bench/bin/python -m bench $(ARGS)
@@ -73,8 +80,12 @@ $(SETUP_ENV):
 	$(@D)/bin/python -m pip install --quiet -r requirements/setup.txt
 	@$(mark_installed)
 
-$(TEST_ENV):
+$(RUNTIME_ENV):
 	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet onnxruntime
+	@touch $@
+
+$(TEST_ENV): | $(RUNTIME_ENV)
 	$(@D)/bin/python -m pip install --quiet -r requirements/test.txt
 	@$(mark_installed)
 

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from bench.measure import COST_HEADERS, Cost, cost_cells, cost_rows, cp, measure, ortopt, peer
+from bench.measure import COST_HEADERS, Cost, cost_cells, cost_rows, cp, measure, ortopt, ortopt_command, peer
 from bench.peers import OPTIMIZERS
 from bench.report import print_table, progress, ratio, size
 from bench.results import find_fault, ortopt_result
@@ -64,6 +64,15 @@ def _check_rescue(single_file: Case, twin: Case, settings: Settings) -> str:
     return f"Checked against the same model with external data: {fault or 'the outputs are equal'}."
 
 
+def _compare_commands(large: Case, twin: Case, settings: Settings) -> None:
+    """`twin` has the same graph with small weights."""
+    rows = []
+    for command in ("check", "inspect"):
+        costs = measure({_bytes(case): ortopt_command(command, case) for case in (twin, large)}, settings)
+        rows += [[f"{command}, {name}", *cost_cells(cost, costs[_bytes(twin)])] for name, cost in costs.items()]
+    print_table("Reading only the graph", ("command", "seconds", "/ small", "peak memory", "/ small"), rows)
+
+
 def run_large(settings: Settings) -> None:
     """time and memory on 2.6 GB and 13 GB, beside cp (needs 27 GB of disk)"""
     hidden = _width(settings, 2048)
@@ -72,8 +81,9 @@ def run_large(settings: Settings) -> None:
         _compare(f"{_bytes(case)} of external data", case, ("ort-offline", "onnxscript"), settings)
         note = _check_rescue(single_file, case, settings)
         _compare(f"One file of {_bytes(single_file)}", single_file, (), settings, note)
-    with _decoder(settings, 16, 2 * hidden) as case:
+    with _decoder(settings, 16, 2 * hidden) as case, _decoder(settings, 16, 64) as twin:
         _compare(f"{_bytes(case)} of external data", case, (), settings)
+        _compare_commands(case, twin, settings)
 
 
 def run_nodes(settings: Settings) -> None:

@@ -43,6 +43,10 @@ def ortopt(case: Case, *arguments: str, min_runs: int = 3) -> Tool:
     return Tool([ORTOPT, case.model, "-o", "result.onnx", "--quiet", *arguments], min_runs=min_runs)
 
 
+def ortopt_command(command: str, case: Case) -> Tool:
+    return Tool([ORTOPT, command, case.model], min_runs=3)
+
+
 def cp(case: Case) -> Tool:
     return Tool(["cp", "--reflink=never", *case.files(), "."], min_runs=3)
 
