@@ -64,7 +64,9 @@ int FirstReleaseWith(Capability capability, bool cuda) {
     case Capability::kAttentionUnidirectional: return cuda ? kFirstUnidirectionalOnCuda : 17;
     case Capability::kRotaryHeads: return 17;
     case Capability::kSkipRmsNormBias:
+    case Capability::kGroupQuerySoftcap:
     case Capability::kGroupQueryAttention: return 20;
+    case Capability::kGroupQueryWindowCountsSelf: return 24;
     case Capability::kAttentionBiasBroadcast: return 21;
   }
   return std::numeric_limits<int>::max();

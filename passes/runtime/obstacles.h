@@ -9,8 +9,8 @@
 
 namespace ortopt {
 
-// Older CUDA kernels of MultiHeadAttention refuse `unidirectional`. The release that ended this is a cautious estimate.
-inline constexpr int kFirstUnidirectionalOnCuda = 23;
+// Older CUDA kernels of MultiHeadAttention refuse `unidirectional`.
+inline constexpr int kFirstUnidirectionalOnCuda = 20;
 
 struct Runtimes {
   Releases releases;
