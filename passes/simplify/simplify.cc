@@ -11,6 +11,7 @@
 #include "passes/simplify/fold_constants.h"
 #include "passes/simplify/rules.h"
 #include "passes/simplify/set_inputs.h"
+#include "passes/simplify/shape_rules.h"
 #include "passes/simplify/sharing.h"
 
 namespace ortopt {
@@ -26,6 +27,10 @@ std::vector<Rule> AllRules(FoldLimits limits = {}) {
            IdleNodeRules(),
            SharingRules(),
            FoldConstantRules(limits),
+           ShapeArithmeticRules(),
+           SelectionRules(),
+           RearrangementRules(),
+           BroadcastRules(),
            ControlFlowRules(),
            SequenceRules(),
            ArithmeticRules(),

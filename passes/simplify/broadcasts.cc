@@ -1,0 +1,102 @@
+// A tensor is not written out where its reader would broadcast it anyway.
+#include <algorithm>
+
+#include "passes/match.h"
+#include "passes/shape_builder.h"
+#include "passes/simplify/shape_rules.h"
+
+namespace ortopt {
+namespace {
+
+// Whether `value` is a smaller tensor, broadcast.
+bool IsExpanded(const Value* value) {
+  const Node* node = value ? value->producer() : nullptr;
+  if (!node || !value->shape()) return false;
+  if (node->Is("Expand")) return true;
+  return node->Is("Tile") && node->input(0)->shape() &&
+         std::ranges::equal(*node->input(0)->shape(), *value->shape(), [](Dim a, Dim b) { return a == b || a == 1; });
+}
+
+Value* Compact(const Value* expanded) { return expanded->producer()->input(0); }
+
+// Whether the node's result keeps its shape if input `slot` is compact.
+bool BroadcastsAnyway(const Node& node, size_t slot) {
+  Shape result;
+  for (size_t i = 0; i < node.inputs().size(); ++i) {
+    if (!node.input(i)) continue;
+    const std::optional<Shape>& shape = (i == slot ? Compact(node.input(i)) : node.input(i))->shape();
+    if (!shape) return false;
+    if (shape->size() > result.size()) result.insert(result.begin(), shape->size() - result.size(), 1);
+    std::transform(shape->rbegin(), shape->rend(), result.rbegin(), result.rbegin(), Broadcast);
+  }
+  return result == node.output()->shape();
+}
+
+// Whether no more nodes are left once an Expand has moved below `reader`, and below its other reader in turn.
+bool CanSink(const Value& expanded, const Node& reader) {
+  if (&expanded.graph() != &reader.graph() || expanded.producer()->Is("Tile") || expanded.uses().size() > 2)
+    return false;
+  const Node* next = SoleReader(reader.output());
+  return std::ranges::all_of(expanded.uses(), [&](const Use& use) {
+    return use.node == &reader || (use.node == next && BroadcastsFreely(*next));
+  });
+}
+
+// f(Expand(x, s), y) = Expand(f(x, y), s), which does less work, and the Expand goes if y has those sizes.
+Outcome BroadcastInstead(Node& node, Rewriter& rw) {
+  constexpr size_t kMaxOperands = 8;
+  if (!node.op().traits.elementwise || node.inputs().size() > kMaxOperands) return Outcome::kNoMatch;
+  if (std::ranges::none_of(node.inputs(), IsExpanded) || !BroadcastsFreely(node)) return Outcome::kNoMatch;
+  std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
+  for (size_t slot = 0; slot < inputs.size(); ++slot) {
+    if (!IsExpanded(inputs[slot]) || !BroadcastsAnyway(node, slot)) continue;
+    inputs[slot] = Compact(inputs[slot]);
+    return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
+  }
+  for (Value*& input : inputs) {
+    if (!IsExpanded(input) || !CanSink(*input, node) || (node.Is("Clip") && input != node.input(0))) continue;
+    // An Expand to nothing hides elements that the node may fail on.
+    if (!IsFloat(input->dtype()) && (node.Is("Div") || node.Is("Mod"))) continue;
+    Value* shape = input->producer()->input(1);
+    input = Compact(input);
+    Value* result = rw.Add("Expand", {rw.AddCopy(node, std::move(inputs)).output(), shape});
+    return rw.Replace(node.output(), result, SameShape::kByConstruction);
+  }
+  return Outcome::kNoMatch;
+}
+
+// MatMul broadcasts its batch axes.
+Outcome BroadcastBatches(Node& node, Rewriter& rw) {
+  for (const int slot : {0, 1}) {
+    const Node* expand = ProducedBy(node.input(slot), "Expand");
+    const Value* other = node.input(1 - slot);
+    if (!expand || expand->input(0)->rank() < 2 || !expand->output()->shape()) continue;
+    const Shape& small = *expand->input(0)->shape();
+    const Shape& large = *expand->output()->shape();
+    if (!std::equal(small.end() - 2, small.end(), large.end() - 2) || other->rank() != std::ssize(large)) continue;
+    if (!std::equal(large.begin(), large.end() - 2, other->shape()->begin())) continue;
+    // ONNX Runtime 1.16 does not broadcast along a batch axis that is empty.
+    const ShapeBuilder builder(rw);
+    if (!std::all_of(large.begin(), large.end() - 2, [&](Dim size) { return builder.IsNonZero(size); })) continue;
+    std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
+    inputs[slot] = expand->input(0);
+    return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
+  }
+  return Outcome::kNoMatch;
+}
+
+}  // namespace
+
+bool BroadcastsFreely(const Node& node) {
+  if (!node.understood() || !node.op().traits.elementwise || !node.op().domain.empty()) return false;
+  constexpr int kFirstVersionThatBroadcasts = 7;
+  const bool has_equal_operands = node.op().signature->since_version < kFirstVersionThatBroadcasts;
+  return node.output() && !node.Is("PRelu") && !node.Is("Identity") &&
+         (node.inputs().size() == 1 || !has_equal_operands);
+}
+
+std::vector<Rule> BroadcastRules() {
+  return {{"needless-expand", {}, BroadcastInstead}, {"needless-expand", {"MatMul"}, BroadcastBatches}};
+}
+
+}  // namespace ortopt
