@@ -48,6 +48,11 @@ std::optional<Biased> AsBiased(const Value* value) {
   return std::nullopt;
 }
 
+double Lowest(DType dtype) {
+  const int max_exponent = dtype == DType::kDouble ? 1023 : dtype == DType::kFloat16 ? 15 : 127;
+  return -std::ldexp(2 - Epsilon(dtype), max_exponent);
+}
+
 bool IsNear(double actual, double wanted, DType dtype, int roundings) {
   return actual == wanted || std::abs(actual - wanted) <= roundings * Epsilon(dtype) * std::abs(wanted);
 }

@@ -35,6 +35,9 @@ struct Biased {
 };
 std::optional<Biased> AsBiased(const Value* value);
 
+// The most negative finite value of a type for which IsFloat holds.
+double Lowest(DType dtype);
+
 // Whether `actual` is `wanted`, to within `roundings` roundings in `dtype`.
 bool IsNear(double actual, double wanted, DType dtype, int roundings = 1);
 

@@ -1,0 +1,330 @@
+// Recognises attention by walking outward from its Softmax, carrying layouts instead of matching nodes.
+#include "passes/fuse/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "absl/status/status_macros.h"
+#include "passes/match.h"
+
+namespace ortopt {
+namespace {
+
+// Between the product of queries and keys and the Softmax. Real models have up to about ten.
+constexpr int kMaxScoreSteps = 64;
+
+template <typename... Args>
+absl::Status Obstacle(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::FailedPreconditionError(absl::StrFormat(format, args...));
+}
+
+bool IsFloatCast(const Node& node) {
+  return node.Is("Cast") && IsFloat(node.input(0)->dtype()) && IsFloat(node.output()->dtype());
+}
+
+bool IsProduct(const Node& node) { return node.Is("MatMul") || node.Is("com.microsoft.FusedMatMul"); }
+
+// Whether both hold the same matrices in the same order, so that only their batch axes differ.
+bool HoldSameMatrices(const Value& a, const Value& b) {
+  if (a.rank() < 2 || b.rank() < 2) return false;
+  const std::span<const Dim> first = *a.shape();
+  const std::span<const Dim> second = *b.shape();
+  return std::ranges::equal(first.last(2), second.last(2)) && ElementCount(first) == ElementCount(second);
+}
+
+// Whether a few steps along the data, backward or forward, lead to a product. This tells a block that we cannot
+// follow from a Softmax that has nothing to do with attention.
+bool IsNearProduct(const Value& value, bool forward, int steps) {
+  const auto leads_on = [&](const Node* node) {
+    if (!node || node->is_sink()) return false;
+    if (IsProduct(*node) || node->Is("Einsum")) return !node->input(node->inputs().size() - 1)->constant();
+    const auto next = (forward ? node->outputs() : node->inputs());
+    return steps > 0 && std::ranges::any_of(next.first(std::min<size_t>(next.size(), 3)), [&](const Value* other) {
+             return other && IsFloat(other->dtype()) && IsNearProduct(*other, forward, steps - 1);
+           });
+  };
+  if (!forward) return leads_on(value.producer());
+  const std::span<const Use> uses = value.uses().first(std::min<size_t>(value.uses().size(), 3));
+  return std::ranges::any_of(uses, leads_on, &Use::node);
+}
+
+// Where(IsNaN(p), 0, p), as exports of scaled_dot_product_attention have it.
+Node* FindNanGuard(const Value& probabilities) {
+  if (probabilities.uses().size() != 2) return nullptr;
+  for (const Use& use : probabilities.uses()) {
+    const Node* test = use.node->Is("Where") && use.slot == 2 ? SolelyProducedBy(use.node->input(0), "IsNaN") : nullptr;
+    if (test && test->input(0) == &probabilities && SingleNumber(use.node->input(1)) == 0) return use.node;
+  }
+  return nullptr;
+}
+
+absl::Status FollowProbabilities(Attention& attention) {
+  const Value* probabilities = attention.softmax->output();
+  while (true) {
+    Node* guard = FindNanGuard(*probabilities);
+    Node* reader = guard ? guard : SoleReader(probabilities);
+    if (!reader || &reader->graph() != &attention.softmax->graph()) {
+      return Obstacle("the probabilities '%s' are needed elsewhere too", probabilities->name);
+    }
+    if (reader->Is("MatMul") && reader->input(0) == probabilities) return attention.product = reader, absl::OkStatus();
+    const bool passes_on = guard || IsFloatCast(*reader) || MovementOf(*reader) == Movement::kReshape;
+    if (!passes_on || !HoldSameMatrices(*probabilities, *reader->output())) {
+      return Obstacle("%s changes the probabilities", reader->Describe());
+    }
+    if (guard) attention.avoids_nan = true, ++attention.spare_steps;
+    probabilities = reader->output();
+  }
+}
+
+// x - max(x) along the rows, which Softmax does by itself.
+Value* WithoutRowMaximum(Value* scores) {
+  const Node* sub = SolelyProducedBy(scores, "Sub");
+  const Node* maximum = sub ? SolelyProducedBy(sub->input(1), "ReduceMax") : nullptr;
+  if (!maximum || maximum->input(0) != sub->input(0) || sub->input(0)->uses().size() != 2) return scores;
+  const std::optional<Ints> axes = maximum->GetInts("axes");
+  const bool along_rows = axes == Ints{-1} || axes == Ints{*scores->rank() - 1};
+  return along_rows && maximum->GetInt("keepdims") == 1 ? sub->input(0) : scores;
+}
+
+// Walks from the Softmax back to the product of queries and keys. `attention.scale` is the factor that the steps
+// passed so far apply to what comes before them.
+class ScoreWalk {
+ public:
+  absl::StatusOr<Node*> From(Value& scores, Attention& attention) {
+    Node* node = scores.producer();
+    if (!node || &node->graph() != &attention.softmax->graph() || ++steps_ > kMaxScoreSteps) {
+      return Obstacle("'%s' is not computed from queries and keys here", scores.name);
+    }
+    if (IsProduct(*node)) return node;
+    if (IsFloatCast(*node) || MovementOf(*node) == Movement::kReshape) return Through(*node, node->input(0), attention);
+    if (const std::optional<Scaled> scaled = AsScaled(node)) {
+      attention.scale *= scaled->scale;
+      return Through(*node, scaled->x, attention);
+    }
+    if (node->Is("Tanh") && attention.softcap == 0 && attention.scale > 0) {
+      attention.softcap = std::exchange(attention.scale, 1);
+      return Through(*node, node->input(0), attention);
+    }
+    if (attention.softcap == 0) {
+      if (node->Is("Add") || node->Is("Sub")) return ThroughSum(*node, attention);
+      if (node->Is("Where")) return ThroughWhere(*node, attention);
+      if (node->Is("Max") && node->inputs().size() == 2) return ThroughClamp(*node, attention);
+    }
+    return Obstacle("%s changes the scores in a way that no fused operator does", node->Describe());
+  }
+
+ private:
+  absl::StatusOr<Node*> Through(const Node& node, Value* scores, Attention& attention) {
+    if (!scores->has_one_use()) return Obstacle("the scores '%s' are needed elsewhere too", scores->name);
+    if (!HoldSameMatrices(*scores, *node.output())) {
+      return Obstacle("%s takes the scores from %s to %s", node.Describe(), ToString(scores->facts()),
+                      ToString(node.output()->facts()));
+    }
+    return From(*scores, attention);
+  }
+
+  absl::StatusOr<Node*> ThroughSum(const Node& node, Attention& attention) {
+    absl::Status obstacle;
+    for (int slot = 0; slot < (node.Is("Add") ? 2 : 1); ++slot) {
+      Attention tried = attention;
+      const double weight = node.Is("Add") ? attention.scale : -attention.scale;
+      tried.mask.push_back({MaskTerm::Kind::kAdd, node.input(1 - slot), weight, *node.output()->shape()});
+      const absl::StatusOr<Node*> product = Through(node, node.input(slot), tried);
+      if (product.ok()) return attention = std::move(tried), product;
+      if (obstacle.ok() || IsNearProduct(*node.input(slot), false, 2)) obstacle = product.status();
+    }
+    return obstacle;
+  }
+
+  absl::StatusOr<Node*> ThroughWhere(const Node& node, Attention& attention) {
+    const bool fills = SingleNumber(node.input(1)).has_value();
+    const double fill = SingleNumber(node.input(fills ? 1 : 2)).value_or(0) * attention.scale;
+    if (!(fill <= kMaskedScore)) return Obstacle("%s replaces scores without shutting their keys out", node.Describe());
+    const MaskTerm::Kind kind = fills ? MaskTerm::Kind::kFillWhere : MaskTerm::Kind::kKeepWhere;
+    attention.mask.push_back({kind, node.input(0), fill, *node.output()->shape()});
+    ++attention.spare_steps;
+    return Through(node, node.input(fills ? 2 : 1), attention);
+  }
+
+  // max(scores, lowest) only turns -inf into a number.
+  absl::StatusOr<Node*> ThroughClamp(const Node& node, Attention& attention) {
+    const int slot = SingleNumber(node.input(0)) ? 1 : 0;
+    if (SingleNumber(node.input(1 - slot)) != Lowest(node.output()->dtype())) {
+      return Obstacle("%s clamps the scores", node.Describe());
+    }
+    attention.avoids_nan = true;
+    ++attention.spare_steps;
+    return Through(node, node.input(slot), attention);
+  }
+
+  int steps_ = 0;
+};
+
+bool Rearranges(const Node& node) {
+  const Movement movement = MovementOf(node);
+  // What is an output must be computed anyway, so start from there.
+  return movement != Movement::kNone && movement != Movement::kSelect && !node.output()->IsOutput();
+}
+
+// Traces an operand of a product, and multiplies `scale`, if given, by the scalar factors on the way.
+View TraceOperand(Value& operand, double* scale, int& num_factors) {
+  const View view = TraceView(operand, [&](const Node& node) {
+    if (IsFloatCast(node)) return IsLosslessCast(node.input(0)->dtype(), node.output()->dtype());
+    const std::optional<Scaled> scaled = scale ? AsScaled(&node) : std::nullopt;
+    return Rearranges(node) || (scaled && scaled->x == MovedInput(node) && !node.output()->IsOutput());
+  });
+  for (const Value* value = &operand; value != view.source; value = MovedInput(*value->producer())) {
+    if (const std::optional<Scaled> scaled = AsScaled(value->producer())) *scale *= scaled->scale, ++num_factors;
+  }
+  return view;
+}
+
+Layout SwapLastAxes(const Layout& layout) {
+  Ints perm(layout.rank());
+  std::iota(perm.begin(), perm.end(), 0);
+  std::swap(perm.end()[-1], perm.end()[-2]);
+  return layout.Transposed(perm);
+}
+
+// Broadcasts the axes before the last two, as MatMul does.
+bool Broadcast(View& view, const Value& product) {
+  Shape shape = *product.shape();
+  std::ranges::copy(std::span<const Dim>(view.layout.shape()).last(2), shape.end() - 2);
+  const std::optional<Layout> expanded = view.layout.Expanded(shape);
+  return expanded && (view.layout = *expanded, true);
+}
+
+// Any split of the batch axes into (batch, heads) computes the same. This looks for the one that moves no data.
+int64_t CountHeads(const Layout& query, const Layout& key) {
+  if (query.rank() == 2) return 1;
+  const int axis = query.rank() - 3;
+  const Dim size = query.size(axis);
+  const bool groups_have_an_axis = axis > 1 && !key.axes[axis].empty() && key.axes[axis].front().repeats();
+  if (groups_have_an_axis) return (query.size(axis - 1) * size).constant().value_or(1);
+  if (axis > 0 && size.is_constant()) return size.offset();
+  if (query.axes[axis].size() > 1) return query.axes[axis].back().size.constant().value_or(1);
+  if (size.is_constant()) return size.offset();
+  return size.offset() == 0 && size.terms().size() == 1 ? size.terms()[0].coefficient : 1;
+}
+
+bool SplitHeads(View& view, Dim batch, int64_t heads) {
+  const int rank = view.layout.rank();
+  const Shape shape = {batch, heads, view.layout.size(rank - 2), view.layout.size(rank - 1)};
+  const std::optional<Layout> split = view.layout.Reshaped(shape);
+  return split && (view.layout = *split, true);
+}
+
+// Drops the repeats from the keys' and values' heads, if they repeat alike.
+void ShareKeyHeads(Attention& attention) {
+  Factors& keys = attention.key.layout.axes[1];
+  Factors& values = attention.value.layout.axes[1];
+  if (keys.empty() || values.empty() || !keys.back().repeats() || keys.back() != values.back()) return;
+  keys.pop_back();
+  values.pop_back();
+  attention.repeats_keys = true;
+}
+
+bool RowsAreHeads(const View& query) {
+  const Factors& rows = query.layout.axes[2];
+  const Dim head_size = query.layout.size(3);
+  if (rows.size() > 1) return rows.front().stride == head_size;
+  const bool adjacent = !rows.empty() && rows[0].stride == head_size;
+  return adjacent && std::ranges::count(*query.source->shape(), rows[0].size) == 0;
+}
+
+absl::Status TraceOperands(Attention& attention, const Node& scores) {
+  const Node& product = *attention.product;
+  for (const Value* operand : {scores.input(0), scores.input(1), product.input(1)}) {
+    if (operand->rank() < 2) return Obstacle("'%s' is not known to hold matrices", operand->name);
+  }
+  for (const std::string_view attribute : {"transA", "transBatchA", "transBatchB"}) {
+    if (scores.GetInt(attribute).value_or(0) != 0) return Obstacle("%s has %s", scores.Describe(), attribute);
+  }
+  int num_factors = attention.scale != 1;
+  attention.scale *= scores.GetFloat("alpha").value_or(1);
+  attention.query = TraceOperand(*scores.input(0), &attention.scale, num_factors);
+  attention.key = TraceOperand(*scores.input(1), &attention.scale, num_factors);
+  attention.value = TraceOperand(*product.input(1), nullptr, num_factors);
+  attention.spare_steps += std::max(num_factors - 1, 0);
+  if (scores.GetInt("transB").value_or(0) == 0) attention.key.layout = SwapLastAxes(attention.key.layout);
+
+  const auto batch_size = [](const Value& value) {
+    return ElementCount(std::span(*value.shape()).first(*value.rank() - 2));
+  };
+  if (!product.output()->shape() || batch_size(*product.output()) != batch_size(*scores.output()) ||
+      !Broadcast(attention.query, *scores.output()) || !Broadcast(attention.key, *scores.output()) ||
+      !Broadcast(attention.value, *product.output())) {
+    return Obstacle("queries, keys and values are not proved to have one batch size");
+  }
+  const int64_t heads = CountHeads(attention.query.layout, attention.key.layout);
+  const std::optional<Dim> batch = heads > 0 ? ExactDiv(batch_size(*scores.output()), heads) : std::nullopt;
+  for (View* view : {&attention.query, &attention.key, &attention.value}) {
+    if (!batch || !SplitHeads(*view, *batch, heads))
+      return Obstacle("'%s' cannot be split into heads", view->source->name);
+    if (view->layout.size(3).constant() < 1)
+      return Obstacle("the head size of '%s' is not constant", view->source->name);
+  }
+  if (attention.key.layout.size(2) != attention.value.layout.size(2)) {
+    return Obstacle("keys and values are not proved to be equally many");
+  }
+  ShareKeyHeads(attention);
+  attention.rows_are_heads = RowsAreHeads(attention.query);
+  return absl::OkStatus();
+}
+
+Node* FindCacheUpdate(const View& view, const Attention& attention) {
+  Node* concat = ProducedBy(view.source, "Concat");
+  if (!concat || concat->inputs().size() != 2 || &concat->graph() != &attention.product->graph()) return nullptr;
+  const Shape shape = view.layout.shape();
+  Shape added = shape;
+  added[2] = attention.queries();
+  const bool appends = view.source->shape() == shape && view.layout.IsContiguous() &&
+                       concat->input(1)->shape() == added && concat->input(0)->rank() == 4 &&
+                       NormalizeAxis(*concat->GetInt("axis"), 4) == 2;
+  return appends && view.source->dtype() == attention.dtype ? concat : nullptr;
+}
+
+absl::Status CheckAxis(const Node& softmax) {
+  const std::optional<int> rank = softmax.input(0)->rank();
+  if (rank < 2) return Obstacle("the rank of the scores is unknown");
+  if (NormalizeAxis(*softmax.GetInt("axis"), *rank) != *rank - 1)
+    return Obstacle("it does not run over the keys alone");
+  return absl::OkStatus();
+}
+
+absl::Status Describe(Attention& attention) {
+  ABSL_RETURN_IF_ERROR(CheckAxis(*attention.softmax));
+  ABSL_RETURN_IF_ERROR(FollowProbabilities(attention));
+  Value* softmax_input = attention.softmax->input(0);
+  if (!softmax_input->has_one_use()) return Obstacle("the scores '%s' are needed elsewhere too", softmax_input->name);
+  ABSL_ASSIGN_OR_RETURN(const Node* scores, ScoreWalk().From(*WithoutRowMaximum(softmax_input), attention));
+  std::ranges::reverse(attention.mask);
+  attention.spare_steps += std::max<int>(std::ssize(attention.mask) - 1, 0);
+  ABSL_RETURN_IF_ERROR(TraceOperands(attention, *scores));
+  if (!(attention.scale > 0) || !std::isnormal(static_cast<float>(attention.scale))) {
+    return Obstacle("the scale, %g, is not a positive number", attention.scale);
+  }
+
+  // Some models widen the first product so that it cannot overflow.
+  const DType score_type = scores->output()->dtype();
+  const DType value_type = attention.product->output()->dtype();
+  attention.dtype = IsLosslessCast(score_type, value_type) ? value_type : score_type;
+  const Cache cache{FindCacheUpdate(attention.key, attention), FindCacheUpdate(attention.value, attention)};
+  if (cache.keys && cache.values && cache.keys != cache.values) attention.cache = cache;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Attention> RecogniseAttention(Node& softmax) {
+  Attention attention{.softmax = &softmax};
+  const absl::Status status = Describe(attention);
+  if (status.ok()) return attention;
+  if (IsNearProduct(*softmax.output(), true, 5) && IsNearProduct(*softmax.input(0), false, 8)) return status;
+  return absl::NotFoundError("it is not between two products of activations");
+}
+
+View TraceHeads(Value& heads) { return TraceView(heads, Rearranges); }
+
+}  // namespace ortopt

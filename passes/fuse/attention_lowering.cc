@@ -1,0 +1,189 @@
+// Lowers a recognised attention block to the fastest exact form that the target has. docs/transformers.md gives the
+// measurements behind each choice.
+#include <algorithm>
+
+#include "passes/fuse/attention_parts.h"
+#include "passes/fuse/generation.h"
+#include "passes/fuse/rules.h"
+#include "passes/match.h"
+
+namespace ortopt {
+namespace {
+
+constexpr std::string_view kMultiHead = "com.microsoft.MultiHeadAttention";
+// The CPU kernels give each head one thread, whereas a MatMul shares a large product among all.
+constexpr int64_t kWideHead = 256;
+
+struct Operands {
+  Value* query = nullptr;
+  Value* key = nullptr;
+  Value* value = nullptr;
+  Value* past_key = nullptr;  // Null unless the operator appends to the cache.
+  Value* past_value = nullptr;
+};
+
+bool IsMergedAlready(const View& view) { return AttentionParts::Merged(view).layout.IsContiguous(); }
+
+// Whether keys and values are best passed as [batch, tokens, heads * size].
+bool PassesKeysMerged(const Attention& attention) {
+  return CanUpdateCache(attention) || attention.head_size() != attention.value_size() ||
+         (IsMergedAlready(attention.key) && IsMergedAlready(attention.value));
+}
+
+Operands BuildOperands(const Attention& attention, bool merge_query, AttentionParts& parts) {
+  Value* query = merge_query ? parts.BuildMerged(attention.query) : parts.Build(attention.query);
+  if (CanUpdateCache(attention)) {
+    const auto& [keys, values] = *attention.cache;
+    return {query, parts.BuildMerged(AttentionParts::Added(*keys)), parts.BuildMerged(AttentionParts::Added(*values)),
+            keys->input(0), values->input(0)};
+  }
+  if (PassesKeysMerged(attention)) return {query, parts.BuildMerged(attention.key), parts.BuildMerged(attention.value)};
+  return {query, parts.Build(attention.key), parts.Build(attention.value)};
+}
+
+// The kernels broadcast a bias over neither queries nor keys, and some over nothing at all.
+Value* KernelBias(const Attention& attention, bool broadcasts, AttentionParts& parts) {
+  Value* bias = parts.Bias();
+  if (!bias || !bias->shape()) return nullptr;
+  Shape wanted = attention.scores_shape();
+  for (int axis = 0; broadcasts && axis < 2; ++axis) {
+    const int own = axis + *bias->rank() - 4;
+    if (own < 0 || (*bias->shape())[own] == 1) wanted[axis] = 1;
+  }
+  return parts.shapes().Expand(bias, wanted);
+}
+
+struct KernelMask {
+  bool causal = false;
+  Value* keys = nullptr;
+  Value* bias = nullptr;
+  bool complete = true;
+};
+
+// A kernel aligns its causal mask with the last key only if it knows how many are past ones.
+bool IsCausalForKernel(const MaskPattern& pattern, const Attention& attention) {
+  return pattern.causal && pattern.window == 0 &&
+         (CanUpdateCache(attention) || attention.keys() == attention.queries());
+}
+
+std::optional<MaskPattern> ExactPattern(const Attention& attention, Rewriter& rw) {
+  std::optional<MaskPattern> pattern = ProveMaskPattern(attention, rw);
+  if (!pattern || !pattern->exact) return std::nullopt;
+  if (attention.queries() == 1 && pattern->window == 0) pattern->causal = false;
+  return pattern;
+}
+
+KernelMask MultiHeadMask(const Attention& attention, AttentionParts& parts, Rewriter& rw) {
+  const std::optional<MaskPattern> pattern = ExactPattern(attention, rw);
+  const bool broadcasts = rw.target().Has(Capability::kAttentionBiasBroadcast);
+  const bool has_causal = rw.target().Has(Capability::kAttentionUnidirectional);
+  if (pattern && (!pattern->causal || (has_causal && IsCausalForKernel(*pattern, attention)))) {
+    Value* keys = pattern->padding ? parts.KeyMask(*pattern) : nullptr;
+    return {.causal = pattern->causal, .keys = keys, .complete = keys || !pattern->padding};
+  }
+  if (pattern && !broadcasts) {
+    Value* keys = parts.QueryKeyMask();
+    return {.keys = keys, .complete = keys != nullptr};
+  }
+  Value* bias = KernelBias(attention, broadcasts, parts);
+  return {.bias = bias, .complete = bias != nullptr};
+}
+
+Outcome LowerToMultiHead(const Attention& attention, Rewriter& rw) {
+  AttentionParts parts(attention, rw);
+  const Operands in = BuildOperands(attention, true, parts);
+  const KernelMask mask = MultiHeadMask(attention, parts, rw);
+  if (!in.query || !in.key || !in.value || !mask.complete) return parts.Finish(nullptr, true);
+
+  Attributes attributes = {{"num_heads", attention.heads()}, {"scale", static_cast<float>(attention.scale)}};
+  if (mask.causal) attributes.push_back({"unidirectional", int64_t{1}});
+  if (mask.causal || mask.keys) attributes.push_back({"mask_filter_value", static_cast<float>(Lowest(DType::kFloat))});
+  const Node& fused =
+      rw.AddNode(kMultiHead, {in.query, in.key, in.value, nullptr, mask.keys, mask.bias, in.past_key, in.past_value},
+                 std::move(attributes), in.past_key ? 3 : 1);
+  return parts.Finish(fused.output(), true, in.past_key != nullptr);
+}
+
+Outcome LowerToStandardOperator(const Attention& attention, Rewriter& rw) {
+  AttentionParts parts(attention, rw);
+  const bool merged = PassesKeysMerged(attention);
+  const Operands in = BuildOperands(attention, merged, parts);
+  const std::optional<MaskPattern> pattern = ExactPattern(attention, rw);
+  const bool needs_bias = !pattern || pattern->padding || (pattern->causal && !IsCausalForKernel(*pattern, attention));
+  Value* bias = needs_bias ? KernelBias(attention, true, parts) : nullptr;
+  if (!in.query || !in.key || !in.value || (needs_bias && !bias)) return parts.Finish(nullptr, merged);
+
+  Attributes attributes = {{"scale", static_cast<float>(attention.scale)}};
+  if (merged)
+    attributes.insert(attributes.end(), {{"q_num_heads", attention.heads()}, {"kv_num_heads", attention.heads()}});
+  if (!needs_bias && pattern->causal) attributes.push_back({"is_causal", int64_t{1}});
+  const Node& fused = rw.AddNode("Attention", {in.query, in.key, in.value, bias, in.past_key, in.past_value},
+                                 std::move(attributes), in.past_key ? 3 : 1);
+  return parts.Finish(fused.output(), merged, in.past_key != nullptr);
+}
+
+Value* BuildScores(const Attention& attention, const View& query, AttentionParts& parts, Rewriter& rw) {
+  const View transposed{attention.key.source, attention.key.layout.Transposed({{0, 1, 3, 2}})};
+  if (attention.dtype != DType::kDouble && rw.CanEmit("com.microsoft.FusedMatMul", attention.dtype)) {
+    const bool transposes = !transposed.layout.IsContiguous();
+    return parts.Add("com.microsoft.FusedMatMul",
+                     {parts.Build(query), parts.Build(transposes ? attention.key : transposed)},
+                     {{"alpha", static_cast<float>(attention.scale)}, {"transB", int64_t{transposes}}});
+  }
+  Value* rows = parts.Build(query);
+  if (attention.scale != 1) rows = parts.Add("Mul", {rows, rw.Scalar(attention.dtype, attention.scale)});
+  return parts.Add("MatMul", {rows, parts.Build(transposed)});
+}
+
+// One scale, one bias, and the query heads that share a key head as the rows of one product.
+Outcome LowerToProducts(const Attention& attention, Rewriter& rw) {
+  AttentionParts parts(attention, rw);
+  const Dim rows = attention.queries() * (attention.heads() / attention.key_heads());
+  const std::optional<Layout> folded =
+      attention.query.layout.Reshaped({{attention.batch(), attention.key_heads(), rows, attention.head_size()}});
+  if (!folded) return rw.Decline("the query heads cannot be grouped");
+
+  Value* scores = BuildScores(attention, {attention.query.source, *folded}, parts, rw);
+  if (attention.softcap != 0) {
+    scores = parts.Add("Mul", {parts.Add("Tanh", {scores}), rw.Scalar(attention.dtype, attention.softcap)});
+  }
+  if (!attention.mask.empty()) {
+    const Shape frame = {attention.batch(), attention.key_heads(), rows, attention.keys()};
+    scores = parts.Add("Add", {scores, parts.Reframe(parts.Bias(), attention.scores_shape(), frame)});
+  }
+  Value* probabilities = parts.Add("Softmax", {scores}, {{"axis", int64_t{3}}});
+  return parts.Finish(parts.Add("MatMul", {probabilities, parts.Build(attention.value)}), false);
+}
+
+// Why no fused operator should take the block; empty if one should.
+std::string_view WhyProducts(const Attention& attention, Rewriter& rw) {
+  if (attention.repeats_keys || attention.rows_are_heads) return "grouped heads are fastest as rows of one MatMul";
+  if (attention.softcap != 0) return "no fused operator caps the scores exactly";
+  if (attention.heads() == 1 && attention.head_size() >= kWideHead && rw.target().includes_cpu()) {
+    return "a fused operator would run its one wide head on one thread";
+  }
+  const bool has_kernel = rw.CanEmit("Attention", attention.dtype) || rw.CanEmit(kMultiHead, attention.dtype);
+  return has_kernel && attention.dtype != DType::kDouble ? "" : "the target has no fused operator for it";
+}
+
+Outcome FuseAttention(Node& softmax, bool for_generation, Rewriter& rw) {
+  const absl::StatusOr<Attention> attention = RecogniseAttention(softmax);
+  if (!attention.ok()) return rw.Decline("%s", attention.status().message());
+  if (for_generation && LowerToGroupQuery(*attention, rw) == Outcome::kRewritten) return Outcome::kRewritten;
+
+  const std::string_view why_products = WhyProducts(*attention, rw);
+  if (why_products.empty()) {
+    return (rw.CanEmit("Attention", attention->dtype) ? LowerToStandardOperator : LowerToMultiHead)(*attention, rw);
+  }
+  if (attention->repeats_keys || attention->spare_steps > 0) return LowerToProducts(*attention, rw);
+  return rw.Decline("recognised, and kept as two products: %s", why_products);
+}
+
+}  // namespace
+
+std::vector<Rule> AttentionRules(bool for_generation) {
+  return {
+      {"attention", {"Softmax"}, [=](Node& root, Rewriter& rw) { return FuseAttention(root, for_generation, rw); }}};
+}
+
+}  // namespace ortopt
