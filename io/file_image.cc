@@ -4,14 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
 #include <mutex>
 #include <optional>
-#include <thread>
 
 #include "absl/status/status_macros.h"
 #include "graph/lazy_tensor.h"
+#include "graph/parallel.h"
 #include "io/source_file.h"
 
 namespace ortopt {
@@ -24,8 +23,6 @@ constexpr int64_t kMinLonePieceBytes = 128 << 10;
 constexpr int64_t kBufferBytes = 1 << 20;
 // Between two reports of progress.
 constexpr int64_t kCopyBytes = 32 << 20;
-// Each holds some megabytes, and more of them only queue at the disk.
-constexpr unsigned kMaxThreads = 8;
 
 struct Job {
   enum class Kind : uint8_t { kGather, kCopy, kCompute };
@@ -72,19 +69,19 @@ absl::Status CreateFile(const OutputFile& file) {
   return absl::OkStatus();
 }
 
-// Does jobs on one thread. Each job opens its file, so that any number of files needs few descriptors.
-class Worker {
+// Each job opens its file, so that any number of files needs few descriptors.
+class JobRunner {
  public:
+  explicit JobRunner(const OutputFile& file) : file_(file) {}
+
   // Returns the number of bytes written.
   absl::StatusOr<int64_t> Run(const Job& job) {
-    file_ = job.file;
-    written_bytes_ = 0;
-    fd_ = Descriptor(open(file_->path.c_str(), O_WRONLY | O_CLOEXEC));
-    if (fd_.get() < 0) return FileError("write", file_->shown, errno);
+    fd_ = Descriptor(open(file_.path.c_str(), O_WRONLY | O_CLOEXEC));
+    if (fd_.get() < 0) return FileError("write", file_.shown, errno);
     ABSL_RETURN_IF_ERROR(job.kind == Job::Kind::kGather ? Gather(job.pieces)
                          : job.kind == Job::Kind::kCopy ? Copy(job.pieces.front(), job.part)
                                                         : Compute(job.pieces.front(), job.part));
-    if (close(fd_.Release()) != 0) return FileError("write", file_->shown, errno);  // As NFS reports a full disk.
+    if (close(fd_.Release()) != 0) return FileError("write", file_.shown, errno);  // As NFS reports a full disk.
     return written_bytes_;
   }
 
@@ -93,7 +90,7 @@ class Worker {
     while (!bytes.empty()) {
       const ssize_t count = pwrite(fd_.get(), bytes.data(), bytes.size(), offset);
       if (count < 0 && errno == EINTR) continue;
-      if (count <= 0) return FileError("write", file_->shown, count < 0 ? errno : ENOSPC);
+      if (count <= 0) return FileError("write", file_.shown, count < 0 ? errno : ENOSPC);
       offset += count;
       written_bytes_ += count;
       bytes = bytes.subspan(count);
@@ -144,7 +141,7 @@ class Worker {
     });
   }
 
-  const OutputFile* file_ = nullptr;
+  const OutputFile& file_;
   Descriptor fd_;
   int64_t written_bytes_ = 0;
   std::vector<std::byte> buffer_;
@@ -163,28 +160,13 @@ absl::Status WriteFiles(std::span<const OutputFile> files, const std::function<b
   }
 
   std::mutex mutex;
-  absl::Status status;
   int64_t done_bytes = 0;
-  std::atomic<size_t> next_job = 0;
-  const auto work = [&] {
-    Worker worker;
-    for (size_t index = next_job++; index < jobs.size(); index = next_job++) {
-      const absl::StatusOr<int64_t> written = worker.Run(jobs[index]);
-      const std::scoped_lock lock(mutex);
-      status.Update(written.status());
-      done_bytes += written.value_or(0);
-      if (status.ok() && progress && !progress(done_bytes, total_bytes)) status = absl::CancelledError("cancelled");
-      if (!status.ok()) return;
-    }
-  };
-  const int64_t num_threads =
-      std::min<int64_t>({std::thread::hardware_concurrency(), kMaxThreads, total_bytes / kBufferBytes});
-  {
-    std::vector<std::jthread> threads;
-    for (int64_t i = 1; i < num_threads; ++i) threads.emplace_back(work);
-    work();
-  }
-  return status;
+  return ParallelFor(std::ssize(jobs), [&](int64_t index) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const int64_t written_bytes, JobRunner(*jobs[index].file).Run(jobs[index]));
+    const std::scoped_lock lock(mutex);
+    done_bytes += written_bytes;
+    return !progress || progress(done_bytes, total_bytes) ? absl::OkStatus() : absl::CancelledError("cancelled");
+  });
 }
 
 }  // namespace ortopt
