@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 
+#include "absl/container/flat_hash_map.h"
 #include "graph/purity.h"
 #include "passes/match.h"
 #include "passes/simplify/rules.h"
@@ -17,13 +18,31 @@ bool AllAre(const std::optional<Ints>& numbers, int64_t wanted) {
   return numbers && std::ranges::count(*numbers, wanted) == std::ssize(*numbers);
 }
 
+// Finds whether a value is an output of its own graph, without going through many uses more than once.
+class OutputSlots {
+ public:
+  explicit OutputSlots(const Model&) {}
+
+  bool IsOutput(const Value& value) {
+    const Node& sink = value.graph().sink();
+    if (const auto slot = slots_.find(&value); slot != slots_.end() && sink.input(slot->second) == &value) return true;
+    const auto use = std::ranges::find(value.uses(), &sink, &Use::node);
+    if (use == value.uses().end()) return false;
+    slots_[&value] = use->slot;
+    return true;
+  }
+
+ private:
+  absl::flat_hash_map<const Value*, int> slots_;
+};
+
 // Each output of a graph needs a node of that graph to give it its name. Only such an Identity stays.
 Outcome DropIdentity(Node& node, Rewriter& rw) {
   const Value* x = node.input(0);
   const auto names_an_output = [&](const Use& use) { return use.node == &node.graph().sink(); };
   const std::vector<Use> uses(node.output()->uses().begin(), node.output()->uses().end());
   if (std::ranges::none_of(uses, names_an_output)) return Bypass(node, rw);
-  if (x->producer() && &x->graph() == &node.graph() && std::ranges::none_of(x->uses(), names_an_output)) {
+  if (x->producer() && &x->graph() == &node.graph() && !rw.Shared<OutputSlots>().IsOutput(*x)) {
     return Bypass(node, rw);
   }
   Outcome outcome = Outcome::kNoMatch;
