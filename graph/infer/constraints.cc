@@ -66,6 +66,10 @@ Cases ZeroCases(Dim dim, const Assignment& given) {
     return value ? Cases(std::vector{With(given, shifted, *value)}) : std::nullopt;
   }
   if (dim.offset() != 0) return std::nullopt;
+  for (const Dim factor : dim.terms().front().factors) {
+    const std::optional<Dim> rest = dim.terms().size() > 1 ? ExactDiv(dim, factor) : std::nullopt;
+    if (rest) return AnyIsZero({factor, *rest}, given);
+  }
   // A sum of terms that are not negative is 0 only if each has a factor that is.
   Cases cases = std::vector{given};
   for (const DimTerm& term : dim.terms()) {

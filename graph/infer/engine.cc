@@ -143,13 +143,16 @@ void RecordDefect(Inference& ctx) {
   if (!defective && !node.defective) return;
   node.defective = defective;
   Model& model = node.graph().model();
+  ctx.state.shape_defects.erase(node.id());
   if (!defective) {
     model.defects.erase(node.id());
     return;
   }
   model.defects[node.id()] = ctx.message();
+  if (ctx.defect() != Defect::kShape) return;
+  ctx.state.shape_defects.insert(node.id());
   // A branch or body may never run. Its shapes can clash from the start, and show it only once a pass sharpens them.
-  if (ctx.defect() == Defect::kShape && node.graph().owner() && node.id() < ctx.state.num_validated_nodes) {
+  if (node.graph().owner() && node.id() < ctx.state.num_validated_nodes) {
     ctx.state.excused_defects.insert(node.id());
   }
 }

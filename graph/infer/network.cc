@@ -40,6 +40,8 @@ void InferMatMulNBits(Inference& ctx) {
 void Gemm(Inference& ctx, int b_slot) {
   const Shape* a = ctx.shape(0, 2, 2);
   const Shape* b = ctx.shape(b_slot, 2, 2);
+  // Opsets newer than ours allow other ranks.
+  if (!a && (ctx.shape(0) || ctx.node.graph().model().opset() > NewestKnownOpset())) return;
   const bool trans_a = ctx.Int("transA") != 0, trans_b = ctx.Int("transB") != 0;
   if (a && b) ctx.RequireEqual((*a)[trans_a ? 0 : 1], (*b)[trans_b ? 1 : 0], kInnerSizes);
   ctx.out().shape = Shape{a ? (*a)[trans_a ? 1 : 0] : ctx.Fresh(0), b ? (*b)[trans_b ? 0 : 1] : ctx.Fresh(1)};

@@ -55,6 +55,25 @@ bool IsOutputSize(Inference& ctx, const ReshapeOperands& reshape, int axis) {
          });
 }
 
+// Sizes that both shapes have cancel, unless they may be 0.
+void RequireSameCount(Inference& ctx, Shape input, Shape output) {
+  for (size_t axis = input.size(); axis-- > 0;) {
+    const auto twin = std::ranges::find(output, input[axis]);
+    if (twin == output.end() || !ctx.LessOrEqual(1, *twin)) continue;
+    output.erase(twin);
+    input.erase(input.begin() + axis);
+  }
+  const Dim before = ctx.Normalize(ElementCount(input)), after = ElementCount(output);
+  if (before == after) return;
+  int64_t divisor = 0;
+  for (const Dim count : {before, after}) {
+    if (count.offset() < -DimPool::kMaxSize) return;
+    divisor = std::gcd(divisor, count.offset());
+    for (const DimTerm& term : count.terms()) divisor = std::gcd(divisor, term.coefficient);
+  }
+  ctx.RequireEqual(FloorDiv(before, divisor), FloorDiv(after, divisor), "the sizes that the Reshape must keep");
+}
+
 // Finds the size for a -1, or checks that the number of elements stays.
 void MatchElementCount(Inference& ctx, const ReshapeOperands& reshape, Shape& output) {
   const int axis = reshape.inferred_axis;
@@ -68,7 +87,7 @@ void MatchElementCount(Inference& ctx, const ReshapeOperands& reshape, Shape& ou
   if (count.is_constant() && given.is_constant() && (axis < 0 ? count != given : !ExactDiv(count, given))) {
     return ctx.FailShape("%s cannot be reshaped to %s", ToString(*reshape.input), ToString(reshape.target));
   }
-  if (axis < 0) return;
+  if (axis < 0) return RequireSameCount(ctx, *reshape.input, output);
   const std::optional<Dim> exact = ExactDiv(count, given);
   output[axis] = exact ? *exact : FloorDiv(count, given);
 }

@@ -30,6 +30,7 @@ struct InferenceState {
   std::vector<Assumption> assumptions;
 
   absl::flat_hash_set<int> excused_defects;  // The ids of nodes whose defect no pass made.
+  absl::flat_hash_set<int> shape_defects;    // Those that fail only if they run; others stop a model from loading.
   int num_validated_nodes = 0;               // Nodes with lower ids have passed a validation.
   absl::flat_hash_map<std::string, Shape> source_output_shapes;
 

@@ -4,7 +4,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
-#include "graph/infer/state.h"
+#include "graph/infer/inference.h"
 
 namespace ortopt {
 namespace {
@@ -16,6 +16,14 @@ void ForEachDefect(const Graph& graph, absl::FunctionRef<void(const Node&)> visi
     if (node.defective) visit(node);
   }
   if (graph.sink().defective) visit(graph.sink());
+}
+
+bool NeverRuns(const Node& node) {
+  for (const Graph* graph = &node.graph(); graph->owner(); graph = &graph->owner()->graph()) {
+    const Graph* taken = TakenBranch(*graph->owner());
+    if (taken && taken != graph) return true;
+  }
+  return false;
 }
 
 std::string DescribeDefect(const Node& node) {
@@ -138,7 +146,10 @@ absl::Status Audit(Model& model) {
 std::vector<std::string> ListDefects(const Model& model) {
   std::vector<std::string> defects;
   if (model.defects.empty()) return defects;
-  ForEachDefect(model.graph(), [&](const Node& node) { defects.push_back(DescribeDefect(node)); });
+  ForEachDefect(model.graph(), [&](const Node& node) {
+    if (!NeverRuns(node) || !model.inference->shape_defects.contains(node.id()))
+      defects.push_back(DescribeDefect(node));
+  });
   return defects;
 }
 
