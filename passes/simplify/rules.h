@@ -9,7 +9,7 @@
 namespace ortopt {
 
 std::vector<Rule> ArithmeticRules();
-std::vector<Rule> ActivationRules();
+std::vector<Rule> ClampRules();
 std::vector<Rule> ControlFlowRules();
 std::vector<Rule> SequenceRules();
 std::vector<Rule> IdleNodeRules();

@@ -35,7 +35,7 @@ std::vector<Rule> AllRules(FoldLimits limits = {}) {
            SequenceRules(),
            ArithmeticRules(),
            FoldAffineRules(),
-           ActivationRules(),
+           ClampRules(),
            PaddingRules(),
            EinsumRules(),
            TiedWeightRules(),

@@ -105,23 +105,23 @@ TEST_CASE("Repeated, negated and inverted operators are merged") {
 }
 
 TEST_CASE("Clamps compose in order") {
-  Check(ActivationRules, {{"t = Relu(x)  y = Clip(t, minus, six)", "y = Clip(x, zero, six)"},
-                          {"t = Relu(x)  y = Clip(t, minus)", "y = Clip(x, zero)"},
-                          {"t = Clip(x, minus, zero)  y = Clip(t, one, two)", "y = Clip(x, one, one)"},
-                          {"t = Max(one, x)  y = Min(t, six)", "y = Clip(x, one, six)"},
-                          {"t = Min(x, six)  y = Min(t, two)", "y = Min(x, two)"},
-                          {"t = Max(x, one)  y = Relu(t)", "y = Max(x, one)"},
-                          {"t = Max(l, k1)  y = Min(t, k5)", "y = Clip(l, k1, k5)"},
-                          {"t = Relu(x)  y = Min(t, six)", "y = Clip<min = 0.0, max = 6.0>(x)", 10},
-                          {"t = Clip(x, two, one)  y = Relu(t)"},
-                          {"t = Max(x, mixed)  y = Min(t, six)"},
-                          {"t = Max(x, deep_one)  y = Min(t, six)"},
-                          {"m = ReduceMax<keepdims = 0>(z)  t = Clip(x, zero, m)  y = Min(t, six)"},
-                          {"t = Relu(x)  u = Min(t, six)  y = Add(t, u)"}});
+  Check(ClampRules, {{"t = Relu(x)  y = Clip(t, minus, six)", "y = Clip(x, zero, six)"},
+                     {"t = Relu(x)  y = Clip(t, minus)", "y = Clip(x, zero)"},
+                     {"t = Clip(x, minus, zero)  y = Clip(t, one, two)", "y = Clip(x, one, one)"},
+                     {"t = Max(one, x)  y = Min(t, six)", "y = Clip(x, one, six)"},
+                     {"t = Min(x, six)  y = Min(t, two)", "y = Min(x, two)"},
+                     {"t = Max(x, one)  y = Relu(t)", "y = Max(x, one)"},
+                     {"t = Max(l, k1)  y = Min(t, k5)", "y = Clip(l, k1, k5)"},
+                     {"t = Relu(x)  y = Min(t, six)", "y = Clip<min = 0.0, max = 6.0>(x)", 10},
+                     {"t = Clip(x, two, one)  y = Relu(t)"},
+                     {"t = Max(x, mixed)  y = Min(t, six)"},
+                     {"t = Max(x, deep_one)  y = Min(t, six)"},
+                     {"m = ReduceMax<keepdims = 0>(z)  t = Clip(x, zero, m)  y = Min(t, six)"},
+                     {"t = Relu(x)  u = Min(t, six)  y = Add(t, u)"}});
 }
 
 TEST_CASE("Activations are joined from their parts") {
-  Check(ActivationRules,
+  Check(ClampRules,
         {{"t = Add(x, three)  u = Clip(t, zero, six)  y = Div(u, six)", "y = HardSigmoid<alpha = 0.16666667>(x)"},
          {"t = Add(x, three)  u = Clip(t, zero, six)  v = Mul(x, u)  y = Div(v, six)", "y = HardSwish(x)"},
          {"t = Add(x, three)  u = Clip(t, zero, six)  v = Mul(x, u)  y = Div(v, six)",

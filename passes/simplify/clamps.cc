@@ -1,4 +1,4 @@
-// Chains of clamps, and activations that are spelled out in parts.
+// Chains of clamps, and the hard activations and LogSoftmax where they are spelled out in parts.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -153,7 +153,7 @@ Outcome JoinLogSoftmax(Node& node, Rewriter& rw) {
 
 }  // namespace
 
-std::vector<Rule> ActivationRules() {
+std::vector<Rule> ClampRules() {
   return {
       {"clamp-chain", {"Relu", "Clip", "Min", "Max"}, MergeClamps},
       {"hard-sigmoid", {"Mul", "Div"}, JoinHardSigmoid},
