@@ -27,6 +27,7 @@ const Registry& BuiltInPasses() {
     Registry registry;
     registry.Add<InferShapes>();
     AddSimplifyPasses(registry);
+    AddFusePasses(registry);
     AddStoragePasses(registry);
     return registry;
   }();
