@@ -19,7 +19,7 @@ BENCH_ENV := $(call stamp,.venv-bench,requirements/bench.yml requirements/bench.
 CXX_FILES = $(shell find $(wildcard graph io passes tools python tests) -name '*.cc' -o -name '*.h')
 build_target = .deps/bin/cmake --build build --parallel $(JOBS) --target
 
-.PHONY: build demo test test-unit test-e2e lint tidy format reference bench check-real clean
+.PHONY: build demo test test-unit test-e2e soak lint tidy format reference bench check-real clean
 .NOTPARALLEL:
 
 build: build/build.ninja
@@ -37,6 +37,10 @@ test-unit: build/build.ninja
 
 test-e2e: build $(TEST_ENV) $(ORT116_ENV)
 	.venv/bin/python -m pytest
+
+# Too long for `make test`. ARGS=--help lists the options.
+soak: build $(TEST_ENV) $(ORT116_ENV)
+	.venv/bin/python -m tests.soak $(ARGS)
 
 lint: $(TEST_ENV) tidy
 	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
