@@ -26,11 +26,9 @@ bool IsFloatCast(const Node& node) {
 bool IsProduct(const Node& node) { return node.Is("MatMul") || node.Is("com.microsoft.FusedMatMul"); }
 
 // Whether both hold the same matrices in the same order, so that only their batch axes differ.
-bool HoldSameMatrices(const Value& a, const Value& b) {
-  if (a.rank() < 2 || b.rank() < 2) return false;
-  const std::span<const Dim> first = *a.shape();
-  const std::span<const Dim> second = *b.shape();
-  return std::ranges::equal(first.last(2), second.last(2)) && ElementCount(first) == ElementCount(second);
+bool HoldSameMatrices(const std::optional<Shape>& a, const std::optional<Shape>& b) {
+  if (!a || !b || a->size() < 2 || b->size() < 2) return false;
+  return std::ranges::equal(std::span(*a).last(2), std::span(*b).last(2)) && ElementCount(*a) == ElementCount(*b);
 }
 
 // Whether a few steps along the data, backward or forward, lead to a product. This tells a block that we cannot
@@ -69,7 +67,7 @@ absl::Status FollowProbabilities(Attention& attention) {
     }
     if (reader->Is("MatMul") && reader->input(0) == probabilities) return attention.product = reader, absl::OkStatus();
     const bool passes_on = guard || IsFloatCast(*reader) || MovementOf(*reader) == Movement::kReshape;
-    if (!passes_on || !HoldSameMatrices(*probabilities, *reader->output())) {
+    if (!passes_on || !HoldSameMatrices(probabilities->shape(), reader->output()->shape())) {
       return Obstacle("%s changes the probabilities", reader->Describe());
     }
     if (guard) attention.avoids_nan = true, ++attention.spare_steps;
@@ -89,77 +87,109 @@ Value* WithoutRowMaximum(Value* scores) {
 
 // Walks from the Softmax back to the product of queries and keys. `attention.scale` is the factor that the steps
 // passed so far apply to what comes before them.
+//
+// `frame` is the shape at the next Reshape, or else at the Softmax. Broadcasting only ever enlarges the scores, so if
+// they have that shape at the start of a stretch, they have it throughout, even where inference cannot tell.
 class ScoreWalk {
  public:
-  absl::StatusOr<Node*> From(Value& scores, Attention& attention) {
-    Node* node = scores.producer();
-    if (!node || &node->graph() != &attention.softmax->graph() || ++steps_ > kMaxScoreSteps) {
+  struct Start {
+    const Node* product;
+    Shape frame;
+  };
+
+  absl::StatusOr<Start> From(Value& scores, const Shape& frame, Attention& attention) {
+    const Node* node = scores.producer();
+    if (!node || &node->graph() != &attention.softmax->graph() || !scores.shape() || ++steps_ > kMaxScoreSteps) {
       return Obstacle("'%s' is not computed from queries and keys here", scores.name);
     }
-    if (IsProduct(*node)) return node;
-    if (IsFloatCast(*node) || MovementOf(*node) == Movement::kReshape) return Through(*node, node->input(0), attention);
+    if (IsProduct(*node)) return Start{node, frame};
+    if (IsFloatCast(*node)) return Through(node->input(0), frame, attention);
+    if (MovementOf(*node) == Movement::kReshape) {
+      const std::optional<Shape>& before = node->input(0)->shape();
+      if (!HoldSameMatrices(scores.shape(), frame) || !HoldSameMatrices(before, frame)) {
+        return Obstacle("%s rearranges the scores", node->Describe());
+      }
+      return Through(node->input(0), *before, attention);
+    }
     if (const std::optional<Scaled> scaled = AsScaled(node)) {
       attention.scale *= scaled->scale;
-      return Through(*node, scaled->x, attention);
+      return Through(scaled->x, frame, attention);
     }
     if (node->Is("Tanh") && attention.softcap == 0 && attention.scale > 0) {
       attention.softcap = std::exchange(attention.scale, 1);
-      return Through(*node, node->input(0), attention);
+      return Through(node->input(0), frame, attention);
     }
     if (attention.softcap == 0) {
-      if (node->Is("Add") || node->Is("Sub")) return ThroughSum(*node, attention);
-      if (node->Is("Where")) return ThroughWhere(*node, attention);
-      if (node->Is("Max") && node->inputs().size() == 2) return ThroughClamp(*node, attention);
+      if (node->Is("Add") || node->Is("Sub")) return ThroughSum(*node, frame, attention);
+      if (node->Is("Where")) return ThroughWhere(*node, frame, attention);
+      if (node->Is("Max") && node->inputs().size() == 2) return ThroughClamp(*node, frame, attention);
     }
     return Obstacle("%s changes the scores in a way that no fused operator does", node->Describe());
   }
 
  private:
-  absl::StatusOr<Node*> Through(const Node& node, Value* scores, Attention& attention) {
+  absl::StatusOr<Start> Through(Value* scores, const Shape& frame, Attention& attention) {
     if (!scores->has_one_use()) return Obstacle("the scores '%s' are needed elsewhere too", scores->name);
-    if (!HoldSameMatrices(*scores, *node.output())) {
-      return Obstacle("%s takes the scores from %s to %s", node.Describe(), ToString(scores->facts()),
-                      ToString(node.output()->facts()));
-    }
-    return From(*scores, attention);
+    return From(*scores, frame, attention);
   }
 
-  absl::StatusOr<Node*> ThroughSum(const Node& node, Attention& attention) {
+  absl::StatusOr<Start> ThroughSum(const Node& node, const Shape& frame, Attention& attention) {
     absl::Status obstacle;
-    for (int slot = 0; slot < (node.Is("Add") ? 2 : 1); ++slot) {
+    // A product with a weight may be a bias for relative positions, so first try the side that has another.
+    const bool swapped = node.Is("Add") && !IsNearProduct(*node.input(0), false, 4);
+    for (int attempt = 0; attempt < (node.Is("Add") ? 2 : 1); ++attempt) {
+      const int slot = attempt ^ swapped;
       Attention tried = attention;
       const double weight = node.Is("Add") ? attention.scale : -attention.scale;
-      tried.mask.push_back({MaskTerm::Kind::kAdd, node.input(1 - slot), weight, *node.output()->shape()});
-      const absl::StatusOr<Node*> product = Through(node, node.input(slot), tried);
-      if (product.ok()) return attention = std::move(tried), product;
-      if (obstacle.ok() || IsNearProduct(*node.input(slot), false, 2)) obstacle = product.status();
+      tried.mask.push_back({MaskTerm::Kind::kAdd, node.input(1 - slot), weight, frame});
+      const absl::StatusOr<Start> start = Through(node.input(slot), frame, tried);
+      if (start.ok()) return attention = std::move(tried), start;
+      obstacle.Update(start.status());
     }
     return obstacle;
   }
 
-  absl::StatusOr<Node*> ThroughWhere(const Node& node, Attention& attention) {
+  absl::StatusOr<Start> ThroughWhere(const Node& node, const Shape& frame, Attention& attention) {
     const bool fills = SingleNumber(node.input(1)).has_value();
     const double fill = SingleNumber(node.input(fills ? 1 : 2)).value_or(0) * attention.scale;
     if (!(fill <= kMaskedScore)) return Obstacle("%s replaces scores without shutting their keys out", node.Describe());
     const MaskTerm::Kind kind = fills ? MaskTerm::Kind::kFillWhere : MaskTerm::Kind::kKeepWhere;
-    attention.mask.push_back({kind, node.input(0), fill, *node.output()->shape()});
+    attention.mask.push_back({kind, node.input(0), fill, frame});
     ++attention.spare_steps;
-    return Through(node, node.input(fills ? 2 : 1), attention);
+    return Through(node.input(fills ? 2 : 1), frame, attention);
   }
 
   // max(scores, lowest) only turns -inf into a number.
-  absl::StatusOr<Node*> ThroughClamp(const Node& node, Attention& attention) {
+  absl::StatusOr<Start> ThroughClamp(const Node& node, const Shape& frame, Attention& attention) {
     const int slot = SingleNumber(node.input(0)) ? 1 : 0;
     if (SingleNumber(node.input(1 - slot)) != Lowest(node.output()->dtype())) {
       return Obstacle("%s clamps the scores", node.Describe());
     }
     attention.avoids_nan = true;
     ++attention.spare_steps;
-    return Through(node, node.input(slot), attention);
+    return Through(node.input(slot), frame, attention);
   }
 
   int steps_ = 0;
 };
+
+// The shape of the block's output if no mask enlarges the scores, as one might whose sizes come from another input.
+// FollowOutput must then prove that none does.
+absl::StatusOr<Shape> UnenlargedOutput(const ScoreWalk::Start& start, Attention& attention) {
+  const Shape& scores = *start.product->output()->shape();
+  Shape output = *attention.product->output()->shape();
+  if (HoldSameMatrices(scores, start.frame)) return output;
+  const auto is_possible = [](Dim own, Dim broadcast) { return own == broadcast || !broadcast.is_constant(); };
+  const bool is_reshaped =
+      start.frame != attention.softmax->input(0)->shape() || start.frame != attention.product->input(0)->shape();
+  if (is_reshaped || output.size() != scores.size() || !std::ranges::equal(scores, start.frame, is_possible) ||
+      scores.back() != start.frame.back()) {
+    return Obstacle("its mask enlarges the scores from %s to %s", ToString(scores), ToString(start.frame));
+  }
+  for (MaskTerm& term : attention.mask) term.frame = scores;
+  std::copy(scores.begin(), scores.end() - 1, output.begin());
+  return output;
+}
 
 bool Rearranges(const Node& node) {
   const Movement movement = MovementOf(node);
@@ -188,8 +218,7 @@ Layout SwapLastAxes(const Layout& layout) {
 }
 
 // Broadcasts the axes before the last two, as MatMul does.
-bool Broadcast(View& view, const Value& product) {
-  Shape shape = *product.shape();
+bool Broadcast(View& view, Shape shape) {
   std::ranges::copy(std::span<const Dim>(view.layout.shape()).last(2), shape.end() - 2);
   const std::optional<Layout> expanded = view.layout.Expanded(shape);
   return expanded && (view.layout = *expanded, true);
@@ -215,16 +244,6 @@ bool SplitHeads(View& view, Dim batch, int64_t heads) {
   return split && (view.layout = *split, true);
 }
 
-// Drops the repeats from the keys' and values' heads, if they repeat alike.
-void ShareKeyHeads(Attention& attention) {
-  Factors& keys = attention.key.layout.axes[1];
-  Factors& values = attention.value.layout.axes[1];
-  if (keys.empty() || values.empty() || !keys.back().repeats() || keys.back() != values.back()) return;
-  keys.pop_back();
-  values.pop_back();
-  attention.repeats_keys = true;
-}
-
 bool RowsAreHeads(const View& query) {
   const Factors& rows = query.layout.axes[2];
   const Dim head_size = query.layout.size(3);
@@ -233,9 +252,30 @@ bool RowsAreHeads(const View& query) {
   return adjacent && std::ranges::count(*query.source->shape(), rows[0].size) == 0;
 }
 
+absl::Status SplitIntoHeads(Attention& attention, const Shape& scores, const Shape& output) {
+  const auto count_matrices = [](const Shape& shape) { return ElementCount(std::span(shape).first(shape.size() - 2)); };
+  if (count_matrices(output) != count_matrices(scores) || !Broadcast(attention.query, scores) ||
+      !Broadcast(attention.key, scores) || !Broadcast(attention.value, output)) {
+    return Obstacle("queries, keys and values are not proved to have one batch size");
+  }
+  const int64_t heads = CountHeads(attention.query.layout, attention.key.layout);
+  const std::optional<Dim> batch = heads > 0 ? ExactDiv(count_matrices(scores), heads) : std::nullopt;
+  for (View* view : {&attention.query, &attention.key, &attention.value}) {
+    const std::string& name = view->source->name;
+    if (!batch || !SplitHeads(*view, *batch, heads)) return Obstacle("'%s' cannot be split into heads", name);
+    if (view->layout.size(3).constant() < 1) return Obstacle("the head size of '%s' is not constant", name);
+  }
+  if (attention.key.layout.size(2) != attention.value.layout.size(2)) {
+    return Obstacle("keys and values are not proved to be equally many");
+  }
+  attention.repeats_keys = ShareKeyHeads(attention.key, attention.value);
+  attention.rows_are_heads = RowsAreHeads(attention.query);
+  return absl::OkStatus();
+}
+
 absl::Status TraceOperands(Attention& attention, const Node& scores) {
   const Node& product = *attention.product;
-  for (const Value* operand : {scores.input(0), scores.input(1), product.input(1)}) {
+  for (const Value* operand : {scores.input(0), scores.input(1), product.input(1), product.output()}) {
     if (operand->rank() < 2) return Obstacle("'%s' is not known to hold matrices", operand->name);
   }
   for (const std::string_view attribute : {"transA", "transBatchA", "transBatchB"}) {
@@ -248,28 +288,6 @@ absl::Status TraceOperands(Attention& attention, const Node& scores) {
   attention.value = TraceOperand(*product.input(1), nullptr, num_factors);
   attention.spare_steps += std::max(num_factors - 1, 0);
   if (scores.GetInt("transB").value_or(0) == 0) attention.key.layout = SwapLastAxes(attention.key.layout);
-
-  const auto batch_size = [](const Value& value) {
-    return ElementCount(std::span(*value.shape()).first(*value.rank() - 2));
-  };
-  if (!product.output()->shape() || batch_size(*product.output()) != batch_size(*scores.output()) ||
-      !Broadcast(attention.query, *scores.output()) || !Broadcast(attention.key, *scores.output()) ||
-      !Broadcast(attention.value, *product.output())) {
-    return Obstacle("queries, keys and values are not proved to have one batch size");
-  }
-  const int64_t heads = CountHeads(attention.query.layout, attention.key.layout);
-  const std::optional<Dim> batch = heads > 0 ? ExactDiv(batch_size(*scores.output()), heads) : std::nullopt;
-  for (View* view : {&attention.query, &attention.key, &attention.value}) {
-    if (!batch || !SplitHeads(*view, *batch, heads))
-      return Obstacle("'%s' cannot be split into heads", view->source->name);
-    if (view->layout.size(3).constant() < 1)
-      return Obstacle("the head size of '%s' is not constant", view->source->name);
-  }
-  if (attention.key.layout.size(2) != attention.value.layout.size(2)) {
-    return Obstacle("keys and values are not proved to be equally many");
-  }
-  ShareKeyHeads(attention);
-  attention.rows_are_heads = RowsAreHeads(attention.query);
   return absl::OkStatus();
 }
 
@@ -298,10 +316,16 @@ absl::Status Describe(Attention& attention) {
   ABSL_RETURN_IF_ERROR(FollowProbabilities(attention));
   Value* softmax_input = attention.softmax->input(0);
   if (!softmax_input->has_one_use()) return Obstacle("the scores '%s' are needed elsewhere too", softmax_input->name);
-  ABSL_ASSIGN_OR_RETURN(const Node* scores, ScoreWalk().From(*WithoutRowMaximum(softmax_input), attention));
+  ABSL_ASSIGN_OR_RETURN(const ScoreWalk::Start start,
+                        ScoreWalk().From(*WithoutRowMaximum(softmax_input), *softmax_input->shape(), attention));
+  const Node* scores = start.product;
   std::ranges::reverse(attention.mask);
   attention.spare_steps += std::max<int>(std::ssize(attention.mask) - 1, 0);
   ABSL_RETURN_IF_ERROR(TraceOperands(attention, *scores));
+  ABSL_ASSIGN_OR_RETURN(attention.output_shape, UnenlargedOutput(start, attention));
+  ABSL_RETURN_IF_ERROR(SplitIntoHeads(attention, *scores->output()->shape(), attention.output_shape));
+  if (!FollowOutput(attention, Layout::Of(attention.output_shape)))
+    return Obstacle("its mask might enlarge the scores");
   if (!(attention.scale > 0) || !std::isnormal(static_cast<float>(attention.scale))) {
     return Obstacle("the scale, %g, is not a positive number", attention.scale);
   }
@@ -323,6 +347,34 @@ absl::StatusOr<Attention> RecogniseAttention(Node& softmax) {
   if (status.ok()) return attention;
   if (IsNearProduct(*softmax.output(), true, 5) && IsNearProduct(*softmax.input(0), false, 8)) return status;
   return absl::NotFoundError("it is not between two products of activations");
+}
+
+bool ShareKeyHeads(View& key, View& value) {
+  Factors& keys = key.layout.axes[1];
+  Factors& values = value.layout.axes[1];
+  if (keys.empty() || values.empty() || !keys.back().repeats() || keys.back() != values.back()) return false;
+  keys.pop_back();
+  values.pop_back();
+  return true;
+}
+
+// A Reshape to as many elements as the layout has proves that no mask has enlarged the scores.
+std::optional<ArrangedOutput> FollowOutput(const Attention& attention, const Layout& heads) {
+  std::optional<ArrangedOutput> last;
+  Value* value = attention.product->output();
+  for (std::optional<Layout> layout = heads.Reshaped(attention.output_shape); layout;) {
+    if (layout->shape() == value->shape()) last = {value, *layout};
+    const Node* reader = SoleReader(value);
+    if (!reader || !reader->output() || !reader->output()->shape()) break;
+    value = reader->output();
+    if (MovementOf(*reader) == Movement::kReshape) {
+      layout = layout->Reshaped(*value->shape());
+    } else {
+      const std::optional<Ints> perm = reader->Is("Transpose") ? reader->GetInts("perm") : std::nullopt;
+      layout = perm ? std::optional(layout->Transposed(*perm)) : std::nullopt;
+    }
+  }
+  return last;
 }
 
 View TraceHeads(Value& heads) { return TraceView(heads, Rearranges); }

@@ -37,6 +37,7 @@ struct Cache {
 struct Attention {
   Node* softmax = nullptr;
   Node* product = nullptr;  // The MatMul that gives the output.
+  Shape output_shape;       // That of the product's output.
   DType dtype = DType::kUnknown;
 
   // Each is [batch, its heads, tokens, size]. A key head serves heads() / key_heads() query heads in a row.
@@ -67,7 +68,16 @@ struct Attention {
 // The error is kNotFound if the Softmax is not between two products at all, and otherwise says what is in the way.
 absl::StatusOr<Attention> RecogniseAttention(Node& softmax);
 
+struct ArrangedOutput {
+  Value* value;
+  Layout layout;
+};
+// The last of the values that only rearrange the block's output, given where [batch, heads, queries, size] lies.
+std::optional<ArrangedOutput> FollowOutput(const Attention& attention, const Layout& heads);
+
 // A tensor of [batch, heads, tokens, size] as a view of what it was rearranged from.
 View TraceHeads(Value& heads);
+// Drops the repeats from the heads of such views, if they repeat alike, and returns whether they do.
+bool ShareKeyHeads(View& key, View& value);
 
 }  // namespace ortopt

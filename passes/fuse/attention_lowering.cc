@@ -152,6 +152,7 @@ Outcome LowerToProducts(const Attention& attention, Rewriter& rw) {
     scores = parts.Add("Add", {scores, parts.Reframe(parts.Bias(), attention.scores_shape(), frame)});
   }
   Value* probabilities = parts.Add("Softmax", {scores}, {{"axis", int64_t{3}}});
+  if (probabilities) probabilities->producer()->name = attention.softmax->name;
   return parts.Finish(parts.Add("MatMul", {probabilities, parts.Build(attention.value)}), false);
 }
 
@@ -179,11 +180,29 @@ Outcome FuseAttention(Node& softmax, bool for_generation, Rewriter& rw) {
   return rw.Decline("recognised, and kept as two products: %s", why_products);
 }
 
+// The standard operator groups heads by itself, but exporters repeat its keys and values all the same.
+Outcome DropRepeatedHeads(Node& root, Rewriter& rw) {
+  const bool has_cache = root.FindInput("past_key") || root.output(1) || root.output(2);
+  if (root.input(1)->rank() != 4 || root.input(2)->rank() != 4 || has_cache) return Outcome::kNoMatch;
+  View key = TraceHeads(*root.input(1));
+  View value = TraceHeads(*root.input(2));
+  if (!ShareKeyHeads(key, value)) return Outcome::kNoMatch;
+
+  ShapeBuilder shapes(rw);
+  std::vector<Value*> inputs(root.inputs().begin(), root.inputs().end());
+  inputs[1] = shapes.View(key.source, key.layout);
+  inputs[2] = shapes.View(value.source, value.layout);
+  if (!inputs[1] || !inputs[2]) return rw.Decline("the sizes of its operands cannot be computed here");
+  Node& grouped = rw.AddCopy(root, std::move(inputs));
+  for (const std::string_view count : {"q_num_heads", "kv_num_heads"}) grouped.RemoveAttribute(count);
+  return rw.ReplaceNode(root, grouped, SameShape::kByConstruction);
+}
+
 }  // namespace
 
 std::vector<Rule> AttentionRules(bool for_generation) {
-  return {
-      {"attention", {"Softmax"}, [=](Node& root, Rewriter& rw) { return FuseAttention(root, for_generation, rw); }}};
+  return {{"attention", {"Softmax"}, [=](Node& root, Rewriter& rw) { return FuseAttention(root, for_generation, rw); }},
+          {"attention", {"Attention"}, DropRepeatedHeads}};
 }
 
 }  // namespace ortopt

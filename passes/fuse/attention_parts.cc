@@ -123,20 +123,10 @@ Outcome AttentionParts::Finish(Value* output, bool merged, bool updates_cache) {
   if (merged) std::swap(shape[1], shape[2]);
   const Layout heads = merged ? Layout::Of(shape).Transposed({{0, 2, 1, 3}}) : Layout::Of(shape);
 
-  // The nodes that merge the heads go too.
-  Value* last = attention_.product->output();
-  std::optional<Layout> layout = heads.Reshaped(*last->shape());
-  for (const Node* reader = SoleReader(last); layout && reader; reader = SoleReader(last)) {
-    const Movement movement = MovementOf(*reader);
-    if (movement != Movement::kReshape && movement != Movement::kTranspose) break;
-    const std::optional<Layout> next = layout->Through(*reader->output());
-    if (!next) break;
-    layout = next;
-    last = reader->output();
-  }
-  Value* result = layout ? Cast(shapes_.View(output, *layout), last->dtype()) : nullptr;
-  if (!result) return rw_.Decline("its result cannot be arranged as '%s'", last->name);
-  const Outcome outcome = rw_.Replace(last, result, SameShape::kByConstruction);
+  const std::optional<ArrangedOutput> last = FollowOutput(attention_, heads);
+  Value* result = last ? Cast(shapes_.View(output, last->layout), last->value->dtype()) : nullptr;
+  if (!result) return rw_.Decline("its result cannot be arranged as the source has it");
+  const Outcome outcome = rw_.Replace(last->value, result, SameShape::kByConstruction);
   if (outcome != Outcome::kRewritten || !updates_cache) return outcome;
 
   // Only now are the cache's readers within the block gone.

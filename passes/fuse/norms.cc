@@ -30,10 +30,12 @@ std::optional<Reduction> AsReduction(Value* value) {
   if (reduction.axes.empty() || !reduction.operand->shape()) return std::nullopt;
   for (int64_t& axis : reduction.axes) {
     const std::optional<int> normal = NormalizeAxis(axis, *reduction.operand->rank());
-    const std::optional<int64_t> size = normal ? (*reduction.operand->shape())[*normal].constant() : std::nullopt;
-    if (size.value_or(0) == 0) return std::nullopt;
+    if (!normal) return std::nullopt;
     axis = *normal;
-    if (node->Is("ReduceSum")) reduction.to_mean /= static_cast<double>(*size);
+    if (node->Is("ReduceMean")) continue;
+    const int64_t size = (*reduction.operand->shape())[axis].constant().value_or(0);
+    if (size == 0) return std::nullopt;
+    reduction.to_mean /= static_cast<double>(size);
   }
   std::ranges::sort(reduction.axes);
   return reduction;
@@ -87,8 +89,8 @@ std::vector<Statistics> ReadStatistics(Value& value, const Reduction& squares) {
   return found;
 }
 
-Value* Filled(Rewriter& rw, const Norm& norm, double value) {
-  return rw.Constant(Expanded(TensorFromDoubles(norm.x->dtype(), {}, {&value, 1}), norm.dims()));
+Value* Filled(Rewriter& rw, DType dtype, const Ints& dims, double value) {
+  return rw.Constant(Expanded(TensorFromDoubles(dtype, {}, {&value, 1}), dims));
 }
 
 bool IsFilledWith(const Value* value, double number) {
@@ -112,9 +114,16 @@ Outcome ReplaceByNorm(const Statistics& statistics, const Multiple& result, Rewr
   // The kernels keep their statistics in float.
   if (x->dtype() == DType::kDouble) return rw.Decline("the kernel is less precise than double");
   Norm norm{x, statistics.mean.has_value(), axis, static_cast<float>(statistics.epsilon)};
-  norm.scale = Filled(rw, norm, 1);
   rw.InsertBefore(*result.value->producer());
-  return ReplaceMultiple(result, AddNorm(norm, rw), rw);
+  if (const Ints dims = norm.dims(); !dims.empty() && CountElements(dims) > 0) {
+    norm.scale = Filled(rw, x->dtype(), dims, 1);
+    return ReplaceMultiple(result, AddNorm(norm, rw), rw);
+  }
+  // A group norm on [batch, groups, ...], for images of any size.
+  const std::optional<int64_t> groups = norm.centered && axis == 2 ? (*x->shape())[1].constant() : std::nullopt;
+  if (!groups) return rw.Decline("the size of the axes that it runs over is not constant");
+  const std::vector<Value*> inputs = {x, Filled(rw, x->dtype(), {*groups}, 1), Filled(rw, x->dtype(), {*groups}, 0)};
+  return ReplaceMultiple(result, rw.Add("InstanceNormalization", inputs, {{"epsilon", norm.epsilon}}), rw);
 }
 
 // The root is the square root of the variance, or its inverse.
