@@ -1,7 +1,8 @@
-// Signatures from libonnx's schemas, converted on first use.
+// Signatures and function bodies from libonnx's schemas.
 #include "graph/onnx_schema.h"
 
 #include <algorithm>
+#include <exception>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -10,6 +11,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "graph/contrib_signatures.h"
+#include "graph/infer/onnx_bridge.h"
+#include "graph/model.h"
+#include "graph/onnx_function.h"
 #include "graph/op.h"
 #include "onnx/defs/schema.h"
 
@@ -50,7 +54,21 @@ std::vector<Signature::Parameter> ConvertParameters(const std::vector<FormalPara
   return parameters;
 }
 
-AttributeValue ConvertDefault(const onnx::AttributeProto& value) {
+// The few kinds of constant that function bodies have.
+AttributeValue ConvertTensor(const onnx::TensorProto& tensor) {
+  const auto dtype = static_cast<DType>(tensor.data_type());
+  const Ints dims(tensor.dims().begin(), tensor.dims().end());
+  if (tensor.has_raw_data()) return TensorFromBytes(dtype, dims, tensor.raw_data());
+  std::vector<double> reals(tensor.float_data().begin(), tensor.float_data().end());
+  reals.insert(reals.end(), tensor.double_data().begin(), tensor.double_data().end());
+  if (!reals.empty()) return TensorFromDoubles(dtype, dims, reals);
+  Ints integers(tensor.int32_data().begin(), tensor.int32_data().end());
+  integers.insert(integers.end(), tensor.int64_data().begin(), tensor.int64_data().end());
+  if (IsFloat(dtype) || CountElements(dims) != std::ssize(integers)) return {};
+  return TensorFromInts(dtype, dims, integers);
+}
+
+AttributeValue ConvertAttribute(const onnx::AttributeProto& value) {
   switch (value.type()) {
     case onnx::AttributeProto::INT: return value.i();
     case onnx::AttributeProto::FLOAT: return value.f();
@@ -58,6 +76,7 @@ AttributeValue ConvertDefault(const onnx::AttributeProto& value) {
     case onnx::AttributeProto::INTS: return Ints(value.ints().begin(), value.ints().end());
     case onnx::AttributeProto::FLOATS: return std::vector<float>(value.floats().begin(), value.floats().end());
     case onnx::AttributeProto::STRINGS: return std::vector<std::string>(value.strings().begin(), value.strings().end());
+    case onnx::AttributeProto::TENSOR: return ConvertTensor(value.t());
     default: return {};
   }
 }
@@ -67,7 +86,7 @@ Signature Convert(const onnx::OpSchema& schema) {
   signature.inputs = ConvertParameters(schema.inputs(), signature.type_variables);
   signature.outputs = ConvertParameters(schema.outputs(), signature.type_variables);
   for (const auto& [name, attribute] : schema.attributes()) {
-    signature.attributes.push_back({name, attribute.required, ConvertDefault(attribute.default_value)});
+    signature.attributes.push_back({name, attribute.required, ConvertAttribute(attribute.default_value)});
   }
   std::ranges::sort(signature.attributes, {}, &Signature::AttributeSpec::name);
   return signature;
@@ -76,7 +95,36 @@ Signature Convert(const onnx::OpSchema& schema) {
 // GroupNormalization-18 was deprecated in hindsight, when models and runtimes already had it.
 bool IsWithdrawn(const onnx::OpSchema& schema) { return schema.Deprecated() && schema.Name() != "GroupNormalization"; }
 
+std::optional<onnx::FunctionProto> BuildBody(const onnx::OpSchema& schema, const Node& node) {
+  const auto opset = static_cast<int>(std::min(node.graph().model().opset(), NewestKnownOpset()));
+  if (const onnx::FunctionProto* body = schema.GetFunction(opset)) return *body;
+  return std::nullopt;
+}
+
 }  // namespace
+
+std::optional<OnnxFunction> FindOnnxFunction(const Node& node) {
+  const Op& op = node.op();
+  const onnx::OpSchema* schema = FindOnnxSchema(op.domain, op.type, op.signature->since_version);
+  const std::optional<onnx::FunctionProto> body = schema ? BuildBody(*schema, node) : std::nullopt;
+  if (!body) return std::nullopt;
+
+  const auto names = [](const auto& list) { return std::vector<std::string>(list.begin(), list.end()); };
+  OnnxFunction function{names(body->input()), names(body->output())};
+  for (const onnx::NodeProto& inner : body->node()) {
+    Attributes& attributes =
+        function.steps.emplace_back(inner.op_type(), names(inner.input()), names(inner.output())).attributes;
+    for (const onnx::AttributeProto& attribute : inner.attribute()) {
+      if (attribute.ref_attr_name().empty()) {
+        attributes.push_back({attribute.name(), ConvertAttribute(attribute)});
+        if (std::holds_alternative<std::monostate>(attributes.back().value)) return std::nullopt;
+      } else if (const AttributeValue* given = node.FindAttribute(attribute.ref_attr_name())) {
+        attributes.push_back({attribute.name(), *given});
+      }
+    }
+  }
+  return function;
+}
 
 const onnx::OpSchema* FindOnnxSchema(std::string_view domain, std::string_view type, int64_t version) {
   if (!domain.empty() && domain != kMlDomain) return nullptr;

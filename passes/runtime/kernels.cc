@@ -15,6 +15,8 @@ namespace {
 
 using enum DType;
 
+constexpr int kOpenRange = 999;  // The last opset of a kernel that no later one replaces.
+
 struct KernelRow {
   std::string_view op;
   int first_opset;
@@ -147,16 +149,14 @@ bool Uses(const Node& node, const ContribFeature& feature) {
   return part.empty() || std::ranges::count(node.attributes(), part, &Attribute::name) > 0;
 }
 
-Releases RunsOnCpu(const Node& node, Functions functions) {
+Releases RunsOnCpu(const Node& node, int64_t opset, Functions functions) {
   const auto type_at = [&](Place place) {
     const Value* value = place.is_output ? node.output(place.slot) : node.input(place.slot);
     return value ? value->dtype() : kUnknown;
   };
   const bool reads_half =
       std::ranges::any_of(node.inputs(), [](const Value* input) { return input && input->dtype() == kFloat16; });
-  // The runtime may know newer versions of the operator than libonnx does.
-  const int64_t imported = std::clamp<int64_t>(node.graph().model().opset(node.op().domain), 1, 100);
-  return MatchKernelsOrCasts(node.op(), imported, type_at, functions, reads_half);
+  return MatchKernelsOrCasts(node.op(), std::clamp<int64_t>(opset, 1, kOpenRange), type_at, functions, reads_half);
 }
 
 Releases RunsOnCpu(const Op& op, DType dtype) {

@@ -26,7 +26,7 @@ enum class Functions { kOfFloat, kOfAnyType };
 
 // The releases that run the node on a CPU, by a kernel, by computing float16 in float, or as a function. An unknown
 // type fits any kernel.
-Releases RunsOnCpu(const Node& node, Functions functions);
+Releases RunsOnCpu(const Node& node, int64_t opset, Functions functions);
 // The same, by the type of the first input alone.
 Releases RunsOnCpu(const Op& op, DType dtype);
 // The releases with a CPU kernel for that very type.

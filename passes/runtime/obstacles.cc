@@ -237,10 +237,11 @@ void CheckKernels(const Node& node, const Runtimes& runtimes, Releases unknown, 
   if (node.Is("Constant")) return;  // It becomes an initializer on loading.
   const DType dtype = node.input(0) ? node.input(0)->dtype() : DType::kUnknown;
   if (!runtimes.cpu && HasFusedCudaKernel(node.op(), dtype)) return;
-  const Releases unproved = runtimes.releases - unknown - RunsOnCpu(node, Functions::kOfFloat);
+  const int64_t opset = node.graph().model().opset(node.op().domain);
+  const Releases unproved = runtimes.releases - unknown - RunsOnCpu(node, opset, Functions::kOfFloat);
   if (unproved.empty()) return;
   // CUDA falls back to the CPU, and has kernels of its own that we do not list.
-  const Releases missing = runtimes.cpu ? unproved - RunsOnCpu(node, Functions::kOfAnyType) : Releases();
+  const Releases missing = runtimes.cpu ? unproved - RunsOnCpu(node, opset, Functions::kOfAnyType) : Releases();
   found.Add(kNoKernel, missing, DescribeMissingKernel(node));
   found.Add(kUnproved, unproved - missing, DescribeMissingKernel(node));
 }
@@ -262,6 +263,12 @@ std::vector<Obstacle> FindObstacles(const Node& node, const Runtimes& runtimes) 
   }
   std::ranges::stable_sort(found.obstacles, {}, &Obstacle::kind);
   return std::move(found.obstacles);
+}
+
+std::optional<Obstacle> WorstObstacle(const Node& node, const Runtimes& runtimes) {
+  std::vector<Obstacle> obstacles = FindObstacles(node, runtimes);
+  if (obstacles.empty() || obstacles.front().kind == kUnproved) return std::nullopt;
+  return std::move(obstacles.front());
 }
 
 }  // namespace ortopt

@@ -1,6 +1,7 @@
 // Why a release of the runtime cannot run a node, or runs it wrongly.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,5 +37,7 @@ struct Obstacle {
 
 // The obstacles for one inferred node, worst first. An operator that we do not know has none.
 std::vector<Obstacle> FindObstacles(const Node& node, const Runtimes& runtimes);
+// The first of them, if it is proved.
+std::optional<Obstacle> WorstObstacle(const Node& node, const Runtimes& runtimes);
 
 }  // namespace ortopt

@@ -1,0 +1,116 @@
+#include "passes/repair/builder.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ortopt {
+
+Builder::Builder(Model& model) : rewriter_(model, context_) {}
+
+absl::StatusOr<bool> Builder::Lower(Node& node, absl::FunctionRef<Lowered(Node&, Builder&)> lowering) {
+  absl::StatusOr<bool> replaced = false;
+  const auto apply = [&](Node& root, Rewriter& rw) {
+    const Lowered results = lowering(root, *this);
+    if (!results.ok()) {
+      replaced = results.status();
+      return Outcome::kDeclined;
+    }
+    if (results->empty()) return Outcome::kNoMatch;
+    std::vector<Replacement> replacements;
+    for (Value* output : root.outputs()) {
+      if (!output || output->uses().empty()) continue;
+      const size_t slot = output->output_slot();
+      replacements.push_back({output, slot < results->size() ? (*results)[slot] : nullptr});
+    }
+    const Outcome outcome = rw.Replace(replacements, SameShape::kByConstruction);
+    if (outcome == Outcome::kRewritten) {
+      replaced = true;
+      rw.RemoveIfDead(&root);
+    } else {
+      replaced = Unsupported(report_.declined.back().reason);
+    }
+    return outcome;
+  };
+  rewriter_.Apply({.apply = apply}, node);
+  return replaced;
+}
+
+Value* Builder::Op(std::string_view op, Values inputs, Attributes attributes) {
+  Value* result = rewriter_.Add(op, std::move(inputs), std::move(attributes));
+  const Facts& facts = result->facts();
+  if (facts.dtype != DType::kInt64 || !facts.contents || !facts.shape) return result;
+  const std::optional<Ints> dims = ConstantInts(*facts.shape);
+  const std::optional<Ints> elements = ConstantInts(*facts.contents);
+  return dims && elements ? Constant(TensorFromInts(DType::kInt64, *dims, *elements)) : result;
+}
+
+Values Builder::Op(std::string_view op, Values inputs, Attributes attributes, int num_outputs) {
+  const auto outputs = rewriter_.AddNode(op, std::move(inputs), std::move(attributes), num_outputs).outputs();
+  return {outputs.begin(), outputs.end()};
+}
+
+Values Builder::Copy(const Node& node, Values inputs) {
+  const auto outputs = rewriter_.AddCopy(node, std::move(inputs)).outputs();
+  return {outputs.begin(), outputs.end()};
+}
+
+Value* Builder::Number(Value* like, double number) {
+  const DType dtype = like->dtype();
+  return IsFloat(dtype) || IsInteger(dtype) ? Scalar(dtype, number) : CastLike(Scalar(DType::kFloat, number), like);
+}
+
+Value* Builder::List(const std::vector<Size>& sizes) {
+  Values parts;
+  Ints numbers;
+  for (const Size& size : sizes) {
+    if (!size.value) {
+      numbers.push_back(size.number);
+      continue;
+    }
+    if (!numbers.empty()) parts.push_back(rewriter_.IntList(std::exchange(numbers, {})));
+    parts.push_back(size.value);
+  }
+  if (!numbers.empty() || parts.empty()) parts.push_back(rewriter_.IntList(numbers));
+  return parts.size() == 1 ? parts[0] : Concat(parts, 0);
+}
+
+Value* Builder::SizeOf(Value* x, int64_t axis) { return Gather(Op("Shape", {x}), List({axis}), 0); }
+
+Value* Builder::Count(Size count) {
+  Value* limit = Op("Squeeze", {List({count})}, {{"axes", Ints{0}}});
+  return Op("Range", {Scalar(DType::kInt64, 0), limit, Scalar(DType::kInt64, 1)});
+}
+
+Value* Builder::Cast(Value* x, DType dtype) {
+  return !x || x->dtype() == dtype ? x : Op("Cast", {x}, {{"to", static_cast<int64_t>(dtype)}});
+}
+
+Value* Builder::CastLike(Value* x, Value* like) {
+  return x && like->dtype() == DType::kUnknown ? Op("CastLike", {x, like}) : Cast(x, like->dtype());
+}
+
+Value* Builder::Slice(Value* x, int64_t axis, Size start, Size end, int64_t step) {
+  return Op("Slice", {x, List({start}), List({end}), List({axis}), step == 1 ? nullptr : List({step})});
+}
+
+Value* Builder::PadEnd(Value* x, int rank, int axis, Size count) {
+  std::vector<Size> pads(2 * static_cast<size_t>(rank), 0);
+  pads[rank + axis] = count;
+  return Op("Pad", {x, List(pads)});
+}
+
+absl::Status CheckOnly(const Node& node, size_t num_inputs, std::initializer_list<std::string_view> attributes) {
+  const Signature& signature = *node.op().signature;
+  for (size_t slot = num_inputs; slot < node.inputs().size(); ++slot) {
+    if (node.input(slot)) return Unsupported("it has the input '", signature.input(static_cast<int>(slot))->name, "'");
+  }
+  for (const Attribute& attribute : node.attributes()) {
+    if (std::ranges::count(attributes, attribute.name) > 0) continue;
+    if (attribute.value != signature.FindAttribute(attribute.name)->default_value) {
+      return Unsupported("it has the attribute '", attribute.name, "'");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ortopt

@@ -1,0 +1,137 @@
+// Standard operators, for opsets and runtimes that lack them.
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status_macros.h"
+#include "graph/onnx_function.h"
+#include "passes/repair/lowerings.h"
+
+namespace ortopt {
+namespace {
+
+Lowered ExpandFunction(Node& node, Builder& b) {
+  const std::optional<OnnxFunction> function = FindOnnxFunction(node);
+  if (!function) return Unsupported("it has no equivalent in other operators");
+  absl::flat_hash_map<std::string, Value*> values;
+  const auto look_up = [&](const std::vector<std::string>& names) {
+    Values found;
+    for (const std::string& name : names) found.push_back(values[name]);
+    return found;
+  };
+  for (size_t slot = 0; slot < function->inputs.size(); ++slot) values[function->inputs[slot]] = node.input(slot);
+  for (const OnnxFunction::Step& step : function->steps) {
+    const int num_outputs = static_cast<int>(step.outputs.size());
+    const Values results = b.Op(step.op, look_up(step.inputs), step.attributes, num_outputs);
+    for (int slot = 0; slot < num_outputs; ++slot) {
+      if (!step.outputs[slot].empty()) values[step.outputs[slot]] = results[slot];
+    }
+  }
+  return look_up(function->outputs);
+}
+
+Lowered LowerCastLike(Node& node, Builder& b) {
+  if (node.input(1)->dtype() == DType::kUnknown) return Unsupported("the type to cast to is unknown");
+  return Values{b.Cast(node.input(0), node.input(1)->dtype())};
+}
+
+// Not(Less) would be true for NaN.
+Lowered LowerOrEqual(Node& node, Builder& b) {
+  const Values operands = {node.input(0), node.input(1)};
+  return Values{b.Op("Or", {b.Op(node.Is("LessOrEqual") ? "Less" : "Greater", operands), b.Op("Equal", operands)})};
+}
+
+Value* Select(Builder& b, std::string_view comparison, Value* x, Value* y) {
+  return y ? b.Op("Where", {b.Op(comparison, {x, y}), x, y}) : x;
+}
+
+Lowered LowerIntegerExtreme(Node& node, Builder& b) {
+  if (!IsInteger(node.input(0)->dtype())) return Unsupported("it has no equivalent for this type");
+  Value* result = node.input(0);
+  if (node.Is("Clip")) return Values{Select(b, "Less", Select(b, "Greater", result, node.input(1)), node.input(2))};
+  for (Value* next : node.inputs().subspan(1)) result = Select(b, node.Is("Min") ? "Less" : "Greater", result, next);
+  return Values{result};
+}
+
+// Keeps the elements whose column - row is at least k, or for the lower triangle at most k.
+Lowered LowerTrilu(Node& node, Builder& b) {
+  Value* x = node.input(0);
+  Value* rows = b.Unsqueeze(b.Count(b.SizeOf(x, -2)), {1});
+  Value* offsets = b.Sub(b.Count(b.SizeOf(x, -1)), b.Add(rows, node.input(1)));
+  Value* outside = b.Op(node.GetInt("upper") != 0 ? "Less" : "Greater", {offsets, b.Scalar(DType::kInt64, 0)});
+  if (x->dtype() == DType::kBool) return Values{b.Op("And", {x, b.Op("Not", {outside})})};
+  return Values{b.Op("Where", {outside, b.Number(x, 0), x})};
+}
+
+constexpr auto kLowerings = std::to_array<NamedLowering>({
+    {"CastLike", LowerCastLike},
+    {"Clip", LowerIntegerExtreme},
+    {"GreaterOrEqual", LowerOrEqual},
+    {"LessOrEqual", LowerOrEqual},
+    {"Max", LowerIntegerExtreme},
+    {"Min", LowerIntegerExtreme},
+    {"Trilu", LowerTrilu},
+    {"com.microsoft.Trilu", LowerTrilu},
+});
+
+// Whether casting the inputs up and the outputs back gives the same result.
+bool IsIndifferentToWidth(const Node& node) {
+  const std::string& type = node.op().type;
+  const bool reads_bits = type.starts_with("Cast") || type == "BitCast" || type == "BitShift" ||
+                          type.starts_with("Q") || type.starts_with("Dequantize");
+  return node.understood() && node.op().traits.pure && !reads_bits;
+}
+
+Lowered CopyInType(Node& node, Builder& b, DType from, DType to, absl::FunctionRef<bool(const Node&)> suits) {
+  Values inputs(node.inputs().begin(), node.inputs().end());
+  for (Value*& input : inputs) input = input && input->dtype() == from ? b.Cast(input, to) : input;
+  Values results = b.Copy(node, inputs);
+  const auto first = std::ranges::find_if(results, std::identity());
+  if (first == results.end() || (*first)->producer()->defective || !suits(*(*first)->producer())) return Values();
+  for (size_t slot = 0; slot < results.size(); ++slot) {
+    if (results[slot] && node.output(slot)->dtype() == from) results[slot] = b.Cast(results[slot], from);
+  }
+  return results;
+}
+
+}  // namespace
+
+std::span<const NamedLowering> StandardLowerings() { return kLowerings; }
+
+Lowering FindLowering(const Op& op) {
+  for (const auto family : {StandardLowerings(), FusedLowerings(), AttentionLowerings(), QuantizedLowerings()}) {
+    const auto found = std::ranges::find(family, op.name, &NamedLowering::op);
+    if (found != family.end()) return found->lower;
+  }
+  return ExpandFunction;
+}
+
+absl::Status CheckUnderstood(const Node& node) {
+  if (!node.known()) return Unsupported("the operator or one of its attributes is unknown");
+  if (node.defective) return Unsupported(node.graph().model().defects[node.id()]);
+  return absl::OkStatus();
+}
+
+absl::Status SpellOut(Node& node, Builder& b) {
+  ABSL_RETURN_IF_ERROR(CheckUnderstood(node));
+  return b.Lower(node, FindLowering(node.op())).status();
+}
+
+bool ComputeInWiderType(Node& node, Builder& b, absl::FunctionRef<bool(const Node&)> suits) {
+  if (!IsIndifferentToWidth(node)) return false;
+  DTypeSet tried;
+  for (const Value* input : node.inputs()) {
+    if (!input || tried.Contains(input->dtype())) continue;
+    const DType from = input->dtype();
+    tried.Insert(from);
+    for (const DType to : {DType::kUint8, DType::kInt32, DType::kInt64, DType::kFloat}) {
+      if (to == from || !IsLosslessCast(from, to) || (IsFloat(to) && !IsFloat(from))) continue;
+      const auto widen = [&](Node& root, Builder&) { return CopyInType(root, b, from, to, suits); };
+      if (b.Lower(node, widen).value_or(false)) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace ortopt

@@ -1,0 +1,461 @@
+#include "passes/repair/opset_changes.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "passes/repair/lowerings.h"
+
+namespace ortopt {
+namespace {
+
+using enum OpsetChange::Direction;
+
+// What a step returns when the node stays.
+Lowered Kept() { return Values(); }
+
+Values InputsOf(const Node& node) { return {node.inputs().begin(), node.inputs().end()}; }
+
+Attributes AttributesWithout(const Node& node, std::string_view name) {
+  Attributes attributes = node.attributes();
+  std::erase_if(attributes, [&](const Attribute& attribute) { return attribute.name == name; });
+  return attributes;
+}
+
+Value* NoFloats(Builder& b) { return b.Constant(TensorFromDoubles(DType::kFloat, {0}, {})); }
+
+bool IsEmpty(const Value* value) { return !value || (value->shape() && ElementCount(*value->shape()) == Dim(0)); }
+
+Lowered RefuseNewerModes(Node& node, Builder&) {
+  for (const std::string_view attribute : {"mode", "reduction", "coordinate_transformation_mode"}) {
+    const std::string_view value = node.GetString(attribute);
+    if (value == "wrap" || value == "max" || value == "min" || value == "half_pixel_symmetric") {
+      return Unsupported("its ", attribute, " is '", value, "'");
+    }
+  }
+  return Kept();
+}
+
+// Below opset 7, a second operand with `broadcast` lines up with the first from `axis` on, not from the end.
+Lowered AlignOperand(Node& node, Builder& b, int64_t axis) {
+  const std::optional<int> rank = node.input(0)->rank();
+  const std::optional<int> operand_rank = node.input(1)->rank();
+  if (!rank || !operand_rank) return Unsupported("the ranks of its inputs are unknown");
+  const std::optional<int> first = NormalizeAxis(axis, *rank);
+  if (!first || *first + *operand_rank >= *rank) return Kept();
+  Ints axes(*rank - *first - *operand_rank);
+  std::iota(axes.begin(), axes.end(), *operand_rank);
+  node.SetInput(1, b.Unsqueeze(node.input(1), axes));
+  return Kept();
+}
+
+void RenameAttribute(Node& node, std::string_view from, std::string_view to) {
+  const auto found = std::ranges::find(node.attributes(), from, &Attribute::name);
+  if (found == node.attributes().end()) return;
+  node.SetAttribute({std::string(to), found->value});
+  node.RemoveAttribute(from);
+}
+
+// Resize-10 and Upsample sample at floor(x / scale), or at the ceiling where they shrink.
+Lowered ResizeUpTo11(Node& node, Builder& b) {
+  Value* scales = node.input(1);
+  if (!scales) return Unsupported("it has no scales");
+  const auto factors = scales->constant() ? ReadDoubles(*scales->constant()) : std::nullopt;
+  const auto any = [&](auto holds) { return factors && std::ranges::any_of(*factors, holds); };
+  const bool shrinks = any([](double factor) { return factor < 1; });
+  if (node.GetString("mode") == "nearest" && shrinks && any([](double factor) { return factor > 1; })) {
+    return Unsupported("it both shrinks and grows, and no rounding mode does that alike");
+  }
+  if (node.GetString("mode") == "nearest" && !factors && !Written<std::string>(node, "nearest_mode")) {
+    return Unsupported("its scales are not constant, and its rounding depends on them");
+  }
+  node.SetInputs({{node.input(0), NoFloats(b), scales}});
+  node.SetAttribute({"coordinate_transformation_mode", std::string("asymmetric")});
+  node.SetAttribute({"nearest_mode", std::string(shrinks ? "ceil" : "floor")});
+  return Kept();
+}
+
+// Upsample never shrinks. The result says so in an attribute of opset 11, which the next step goes to.
+Lowered UpsampleToResize(Node& node, Builder& b) {
+  const auto* mode = Written<std::string>(node, "mode");
+  Value* result = b.Op("Resize", InputsOf(node),
+                       {{"mode", !mode                 ? "nearest"
+                                 : *mode == "bilinear" ? "linear"
+                                                       : *mode}});
+  result->producer()->SetAttribute({"nearest_mode", std::string("floor")});
+  return Values{result};
+}
+
+Lowered ScatterToElements(Node& node, Builder& b) {
+  return Values{b.Op("ScatterElements", InputsOf(node), node.attributes())};
+}
+
+Lowered RefuseBatchedScan(Node&, Builder&) { return Unsupported("Scan lost its batch axis"); }
+
+Lowered RefuseUsedMask(Node& node, Builder&) {
+  if (node.output(1) && !node.output(1)->uses().empty()) return Unsupported("its mask changed type");
+  return Kept();
+}
+
+Lowered TopKUpTo10(Node& node, Builder& b) {
+  if (const auto* k = Written<int64_t>(node, "k")) node.SetInput(1, b.List({*k}));
+  node.RemoveAttribute("k");
+  return Kept();
+}
+
+Lowered PadUpTo11(Node& node, Builder&) {
+  RenameAttribute(node, "value", "constant_value");
+  return Kept();
+}
+
+Lowered ConstantAsTensor(Node& node, Builder&) {
+  const TensorPtr tensor = node.output()->constant();
+  if (!tensor || node.Has("value")) return Kept();
+  node.RemoveAttribute(std::string(node.attributes().front().name));
+  node.SetAttribute({"value", tensor});
+  return Kept();
+}
+
+Lowered DropoutDownTo11(Node& node, Builder&) {
+  if (node.Has("training_mode") && node.GetInt("training_mode") != 0) return Unsupported("it may be training");
+  node.SetInputs({{node.input(0)}});
+  node.RemoveAttribute("seed");
+  return Kept();
+}
+
+Lowered PowInOneType(Node& node, Builder& b) {
+  Value* base = node.input(0);
+  if (base->dtype() == node.input(1)->dtype() && !IsInteger(base->dtype())) return Kept();
+  const DType dtype = IsInteger(base->dtype()) ? DType::kDouble : base->dtype();
+  return Values{b.CastLike(b.Op("Pow", {b.Cast(base, dtype), b.Cast(node.input(1), dtype)}), base)};
+}
+
+// The last index of the extreme is found as the first in the reverse order.
+Lowered SelectFirstIndex(Node& node, Builder& b) {
+  if (node.GetInt("select_last_index") == 0) return Kept();
+  const int64_t axis = node.GetInt("axis").value_or(0);
+  Value* reversed = b.Slice(node.input(0), axis, -1, -Builder::kEnd, -1);
+  Value* index = b.Op(node.op().name, {reversed}, AttributesWithout(node, "select_last_index"));
+  Value* size = b.Gather(b.Op("Shape", {node.input(0)}), b.Scalar(DType::kInt64, static_cast<double>(axis)), 0);
+  return Values{b.Sub(b.Sub(size, b.Scalar(DType::kInt64, 1)), index)};
+}
+
+// Below opset 13 these work on all axes from `axis` on, as one. On the last axis the two meanings agree.
+Lowered SoftmaxOnLastAxis(Node& node, Builder& b) {
+  Value* x = node.input(0);
+  const int64_t axis = node.GetInt("axis").value_or(-1);
+  if (axis == -1 || x->rank() == axis + 1) return Kept();
+  const Attributes last = {{"axis", int64_t{-1}}};
+  if (node.op().signature->since_version < 13) {
+    return Values{b.ReshapeLike(b.Op(node.op().name, {b.Op("Flatten", {x}, {{"axis", axis}})}, last), x)};
+  }
+  const std::optional<int> index = NormalizeAxis(axis, x->rank().value_or(0));
+  if (!index) return Unsupported("the rank of its input is unknown");
+  Ints perm(*x->rank());
+  std::iota(perm.begin(), perm.end(), 0);
+  std::swap(perm[*index], perm.back());
+  return Values{b.Transpose(b.Op(node.op().name, {b.Transpose(x, perm)}, last), perm)};
+}
+
+Lowered RefuseHalfPixelForNearest(Node& node, Builder&) {
+  const std::string_view mode = node.GetString("coordinate_transformation_mode");
+  return mode == "tf_half_pixel_for_nn" ? Unsupported("the mode '", mode, "' was withdrawn") : Kept();
+}
+
+Lowered ResizeWithAllInputs(Node& node, Builder& b) {
+  for (const size_t slot : {1, 2}) {
+    if (!node.input(slot)) node.SetInput(slot, NoFloats(b));
+  }
+  return Kept();
+}
+
+Lowered QuantizePerTensor(Node& node, Builder& b) {
+  Value* x = node.input(0);
+  Value* scale = node.input(1);
+  if (scale->shape() && ElementCount(*scale->shape()) == Dim(1)) {
+    node.RemoveAttribute("axis");
+    return Kept();
+  }
+  const std::optional<int> axis = NormalizeAxis(node.GetInt("axis").value_or(1), x->rank().value_or(0));
+  if (!axis || node.Is("QuantizeLinear")) return Unsupported("it has a scale for each channel");
+  std::vector<Size> sizes(*x->rank() - *axis, 1);
+  sizes[0] = -1;
+  Value* zero_point = node.input(2) ? b.Widen(b.Reshape(node.input(2), sizes)) : nullptr;
+  Value* centred = b.Sub(b.Widen(x), zero_point);
+  return Values{b.Mul(centred, b.Reshape(scale, sizes))};
+}
+
+// Empty axes mean all of them, or with noop_with_empty_axes none. Reducing an added axis is right for every reduction.
+Lowered ReduceWithPlainAxes(Node& node, Builder& b) {
+  const bool has_axes = !IsEmpty(node.input(1));
+  if (has_axes && !node.GetInts("axes")) return Unsupported("its axes are not constant");
+  if (!has_axes && node.GetInt("noop_with_empty_axes") != 0) {
+    return Values{
+        b.Op(node.op().name, {b.Unsqueeze(node.input(0), {0})}, {{"axes", Ints{0}}, {"keepdims", int64_t{0}}})};
+  }
+  if (!has_axes) node.SetInputs({{node.input(0)}});
+  node.RemoveAttribute("noop_with_empty_axes");
+  return Kept();
+}
+
+// Without allowzero, a 0 in the target copies a dimension of the input. So the input is given a 0 at each such place.
+Lowered ReshapeWithoutAllowZero(Node& node, Builder& b) {
+  if (node.GetInt("allowzero") == 0) return Kept();
+  Value* x = node.input(0);
+  Value* target = node.input(1);
+  const std::optional<std::vector<Dim>>& sizes = target->facts().contents;
+  bool same = sizes.has_value();
+  for (size_t axis = 0; same && axis < sizes->size(); ++axis) {
+    const Dim size = (*sizes)[axis];
+    same = ProvedDifferent(size, 0) || (x->shape() && axis < x->shape()->size() && (*x->shape())[axis] == size);
+  }
+  if (same) return Values{b.Op("Reshape", {x, target})};
+  Value* zero = b.List({0});
+  Value* nonzero = b.Cast(b.Op("Not", {b.Op("Equal", {target, zero})}), DType::kInt64);
+  Value* ones = b.Add(b.Mul(target, zero), b.List({1}));
+  Value* column = b.Reshape(x, {-1, b.Slice(ones, 0, 1, Builder::kEnd)});
+  return Values{b.Op("Reshape", {b.Op("Expand", {column, nonzero}), target})};
+}
+
+Lowered RefuseTraining(Node& node, Builder&) {
+  const bool has_statistics = std::ranges::any_of(node.outputs().subspan(1), std::identity());
+  return has_statistics ? Unsupported("it is in training mode, whose outputs changed") : Kept();
+}
+
+Lowered ShapeWithoutRange(Node& node, Builder& b) {
+  if (node.GetInt("start") == 0 && !node.Has("end")) return Kept();
+  return Values{b.Slice(b.Op("Shape", {node.input(0)}), 0, node.GetInt("start").value_or(0),
+                        node.GetInt("end").value_or(Builder::kEnd))};
+}
+
+Lowered RoiAlignUpTo16(Node& node, Builder&) {
+  node.SetAttribute({"coordinate_transformation_mode", std::string("output_half_pixel")});
+  return Kept();
+}
+
+Lowered RoiAlignDownTo15(Node& node, Builder&) {
+  const auto* mode = Written<std::string>(node, "coordinate_transformation_mode");
+  if (!mode || *mode != "output_half_pixel") return Unsupported("its coordinate_transformation_mode is 'half_pixel'");
+  node.RemoveAttribute("coordinate_transformation_mode");
+  return Kept();
+}
+
+Lowered SplitUpTo18(Node& node, Builder&) {
+  if (!node.input(1)) node.SetAttribute({"num_outputs", std::ssize(node.outputs())});
+  return Kept();
+}
+
+// With num_outputs the last part may be smaller.
+Lowered SplitBySizes(Node& node, Builder& b) {
+  if (!node.Has("num_outputs")) return Kept();
+  const int count = static_cast<int>(node.outputs().size());
+  Value* size = b.SizeOf(node.input(0), node.GetInt("axis").value_or(0));
+  Value* part = b.Op("Div", {b.Add(size, b.List({count - 1})), b.List({count})});
+  std::vector<Size> sizes(count, part);
+  sizes.back() = b.Sub(size, b.Mul(part, b.List({count - 1})));
+  return b.Op("Split", {node.input(0), b.List(sizes)}, AttributesWithout(node, "num_outputs"), count);
+}
+
+// `values` has `copies` runs with an element for each of `axes`. Gives runs with one for every axis, from `defaults`.
+Lowered ForEveryAxis(Builder& b, Value* values, Value* defaults, const Ints& axes, int rank, int copies) {
+  Ints indices;
+  for (int copy = 0; copy < copies; ++copy) {
+    for (const int64_t axis : axes) {
+      const std::optional<int> index = NormalizeAxis(axis, rank);
+      if (!index) return Unsupported("the rank of its input is unknown");
+      indices.push_back(copy * rank + *index);
+    }
+  }
+  Value* places = b.Constant(TensorFromInts(DType::kInt64, {std::ssize(indices)}, indices));
+  return Values{b.Op("ScatterElements", {defaults, places, values})};
+}
+
+Lowered PadEveryAxis(Node& node, Builder& b) {
+  if (!node.input(3)) return Kept();
+  const std::optional<Ints> axes = node.GetInts("axes");
+  if (!axes) return Unsupported("its axes are not constant");
+  const int rank = node.input(0)->rank().value_or(0);
+  const Lowered pads = ForEveryAxis(b, node.input(1), b.List(std::vector<Size>(2 * size_t(rank), 0)), *axes, rank, 2);
+  return pads.ok() ? b.Copy(node, {node.input(0), pads->front(), node.input(2)}) : pads;
+}
+
+Lowered ResizeEveryAxis(Node& node, Builder& b) {
+  const std::optional<Ints> axes = node.GetInts("axes");
+  if (!axes) return Kept();
+  if (!IsEmpty(node.input(1))) return Unsupported("it has both axes and a region of interest");
+  const int rank = node.input(0)->rank().value_or(0);
+  const size_t slot = IsEmpty(node.input(2)) ? 3 : 2;
+  if (!node.input(slot)) return Unsupported("it has neither scales nor sizes");
+  Value* defaults = slot == 3 ? b.Op("Shape", {node.input(0)})
+                              : b.Constant(TensorFromDoubles(DType::kFloat, {rank}, std::vector<double>(rank, 1)));
+  Lowered full = ForEveryAxis(b, node.input(slot), defaults, *axes, rank, 1);
+  if (!full.ok()) return full;
+  Values inputs = InputsOf(node);
+  inputs[slot] = full->front();
+  return Values{b.Op("Resize", inputs, AttributesWithout(node, "axes"))};
+}
+
+Lowered DropUnitDilations(Node& node, Builder&) {
+  const Ints dilations = node.GetInts("dilations").value_or(Ints());
+  if (std::ranges::count(dilations, 1) == std::ssize(dilations)) node.RemoveAttribute("dilations");
+  return Kept();
+}
+
+// These apply only to float8 types, which the older opset refuses anyway.
+Lowered DropSaturate(Node& node, Builder&) { return node.RemoveAttribute("saturate"), Kept(); }
+Lowered DropRoundMode(Node& node, Builder&) { return node.RemoveAttribute("round_mode"), Kept(); }
+
+Lowered GridSampleUpTo20(Node& node, Builder&) {
+  const std::string_view mode = node.GetString("mode");
+  node.SetAttribute({"mode", std::string(mode.starts_with("bi") ? mode.substr(2) : mode)});
+  return Kept();
+}
+
+Lowered GridSampleDownTo19(Node& node, Builder&) {
+  if (node.input(0)->rank() != 4) return Unsupported("its input is not known to have rank 4");
+  const std::string_view mode = node.GetString("mode");
+  if (mode == "linear" || mode == "cubic") node.SetAttribute({"mode", absl::StrCat("bi", mode)});
+  return Kept();
+}
+
+Lowered DftUpTo20(Node& node, Builder&) {
+  if (!Written<int64_t>(node, "axis")) node.SetAttribute({"axis", int64_t{1}});
+  return Kept();
+}
+
+Lowered DftWithAxis(Node& node, Builder& b) {
+  const std::optional<int64_t> axis = node.Has("axis") ? node.GetInt("axis") : -2;
+  if (!axis || *axis >= 0) return Kept();
+  if (!node.input(0)->rank()) return Unsupported("the rank of its input is unknown");
+  node.SetInput(2, b.Scalar(DType::kInt64, static_cast<double>(*axis + *node.input(0)->rank())));
+  return Kept();
+}
+
+Lowered SpellOutNode(Node& node, Builder& b) { return FindLowering(node.op())(node, b); }
+
+Lowered DropPlainOutputType(Node& node, Builder& b) {
+  if (node.GetInt("output_dtype") == 0) return Kept();
+  Value* scale = b.Widen(node.input(1));
+  Value* result =
+      b.Op("DequantizeLinear", {node.input(0), scale, node.input(2)}, AttributesWithout(node, "output_dtype"));
+  return Values{b.CastLike(result, node.output())};
+}
+
+// From opset 24 a mask may be shorter than the keys, which opset 23 would broadcast or reject.
+Lowered SpellOutNewerAttention(Node& node, Builder& b) {
+  const bool windowed = node.GetInt("left_window_size") >= 0 || node.GetInt("right_window_size") >= 0;
+  const bool since_24 = node.op().signature->since_version == 24 && (node.input(3) || node.input(6));
+  return windowed || since_24 ? SpellOutNode(node, b) : Kept();
+}
+
+// Opset 28 defined Mod for floats without fmod.
+Lowered RefuseFlooredFloatMod(Node& node, Builder&) {
+  return IsFloat(node.input(0)->dtype()) && node.GetInt("fmod") == 0 ? Unsupported("it floors floats") : Kept();
+}
+
+constexpr auto kChanges = std::to_array<OpsetChange>({
+    {"Scan", 9, kUp, RefuseBatchedScan},
+    {"Dropout", 10, kUp, RefuseUsedMask},
+    {"TopK", 10, kUp, nullptr, TopKUpTo10},
+    {"Upsample", 10, kUp, nullptr, UpsampleToResize},
+    {"Pad", 11, kUp, nullptr, PadUpTo11},
+    {"Resize", 11, kUp, nullptr, ResizeUpTo11},
+    {"Scatter", 11, kUp, nullptr, ScatterToElements},
+    {"Hardmax", 13, kUp, SoftmaxOnLastAxis},
+    {"LogSoftmax", 13, kUp, SoftmaxOnLastAxis},
+    {"Resize", 13, kUp, RefuseHalfPixelForNearest},
+    {"Softmax", 13, kUp, SoftmaxOnLastAxis},
+    {"BatchNormalization", 14, kUp, RefuseTraining},
+    {"RoiAlign", 16, kUp, nullptr, RoiAlignUpTo16},
+    {"Split", 18, kUp, nullptr, SplitUpTo18},
+    {"DFT", 20, kUp, nullptr, DftUpTo20},
+    {"GridSample", 20, kUp, nullptr, GridSampleUpTo20},
+    {"GroupNormalization", 21, kUp, SpellOutNode},
+
+    {"ArgMax", 12, kDown, SelectFirstIndex},
+    {"ArgMin", 12, kDown, SelectFirstIndex},
+    {"Constant", 12, kDown, ConstantAsTensor},
+    {"Dropout", 12, kDown, DropoutDownTo11},
+    {"Pow", 12, kDown, PowInOneType},
+    {"DequantizeLinear", 13, kDown, QuantizePerTensor},
+    {"Hardmax", 13, kDown, SoftmaxOnLastAxis},
+    {"LogSoftmax", 13, kDown, SoftmaxOnLastAxis},
+    {"QuantizeLinear", 13, kDown, QuantizePerTensor},
+    {"Reduce", 13, kDown, ReduceWithPlainAxes},
+    {"Resize", 13, kDown, ResizeWithAllInputs},
+    {"Softmax", 13, kDown, SoftmaxOnLastAxis},
+    {"Reshape", 14, kDown, ReshapeWithoutAllowZero},
+    {"Shape", 15, kDown, ShapeWithoutRange},
+    {"RoiAlign", 16, kDown, nullptr, RoiAlignDownTo15},
+    {"LpPool", 18, kDown, DropUnitDilations},
+    {"Pad", 18, kDown, PadEveryAxis},
+    {"Reduce", 18, kDown, ReduceWithPlainAxes},
+    {"Resize", 18, kDown, ResizeEveryAxis},
+    {"ScatterElements", 18, kDown, RefuseNewerModes},
+    {"ScatterND", 18, kDown, RefuseNewerModes},
+    {"Split", 18, kDown, SplitBySizes},
+    {"AveragePool", 19, kDown, DropUnitDilations},
+    {"Cast", 19, kDown, DropSaturate},
+    {"CastLike", 19, kDown, DropSaturate},
+    {"Pad", 19, kDown, RefuseNewerModes},
+    {"QuantizeLinear", 19, kDown, DropSaturate},
+    {"Resize", 19, kDown, RefuseNewerModes},
+    {"DFT", 20, kDown, DftWithAxis},
+    {"GridSample", 20, kDown, nullptr, GridSampleDownTo19},
+    {"DequantizeLinear", 21, kDown, LowerBlockedQuantization},
+    {"GroupNormalization", 21, kDown, SpellOutNode},
+    {"QuantizeLinear", 21, kDown, LowerBlockedQuantization},
+    {"DequantizeLinear", 23, kDown, DropPlainOutputType},
+    {"Attention", 24, kDown, SpellOutNewerAttention},
+    {"Cast", 24, kDown, DropRoundMode},
+    {"CastLike", 24, kDown, DropRoundMode},
+    {"Attention", 25, kDown, SpellOutNewerAttention},
+    {"Mod", 27, kDown, RefuseFlooredFloatMod},
+});
+
+}  // namespace
+
+const OpsetChange* FindOpsetChange(std::string_view op, int64_t version, OpsetChange::Direction direction) {
+  if (op == "ReduceSum" || (op.starts_with("Reduce") && version == 18)) op = "Reduce";
+  const auto found = std::ranges::find_if(kChanges, [&](const OpsetChange& change) {
+    return change.version == version && change.direction == direction && change.op == op;
+  });
+  return found == kChanges.end() ? nullptr : &*found;
+}
+
+Lowered AdaptLegacyNode(Node& node, Builder& b, int64_t from) {
+  const std::string& op = node.op().name;
+  const auto number = [&](std::string_view name, int64_t otherwise) {
+    return Written<int64_t>(node, name) ? *Written<int64_t>(node, name) : otherwise;
+  };
+  if (op == "Tile" && from < 6) return Unsupported("Tile took other inputs then");
+  if (op == "Concat") node.SetAttribute({"axis", number("axis", 1)});
+  if (op == "Pad") RenameAttribute(node, "paddings", "pads");
+  if (const auto* name = op == "Cast" ? Written<std::string>(node, "to") : nullptr) {
+    node.SetAttribute({"to", static_cast<int64_t>(DTypeNamed(absl::AsciiStrToLower(*name)).value_or(DType::kUnknown))});
+  }
+  if (const auto* power = op.ends_with("LpPool") ? Written<float>(node, "p") : nullptr) {
+    if (*power != 1 && *power != 2) return Unsupported("its p is neither 1 nor 2");
+    node.SetAttribute({"p", static_cast<int64_t>(*power)});
+  }
+  if (const auto *height = Written<float>(node, "height_scale"), *width = Written<float>(node, "width_scale");
+      height && width) {
+    node.SetAttribute({"scales", std::vector<float>{1, 1, *height, *width}});
+  }
+  if (op == "BatchNormalization" && number("is_test", 0) == 0 && node.outputs().size() > 1)
+    return RefuseTraining(node, b);
+
+  const bool binary = node.input(0) && node.input(1);
+  const bool has_axis = binary && number("broadcast", 0) != 0 && Written<int64_t>(node, "axis");
+  const bool per_channel = binary && op == "PRelu" && node.input(1)->rank() == 1;
+  const int64_t axis = number("axis", 1);
+  if (node.op().traits.elementwise) node.RemoveAttribute("axis");
+  for (const char* name :
+       {"broadcast", "consumed_inputs", "is_test", "output_sequence", "height_scale", "width_scale"}) {
+    node.RemoveAttribute(name);
+  }
+  return has_axis || per_channel ? AlignOperand(node, b, axis) : Kept();
+}
+
+}  // namespace ortopt
