@@ -142,7 +142,7 @@ class Prover {
     if (range.lower >= 0) return true;
     if (range.upper < 0 || !PoolOf(*dim, 0) || --steps_ < 0) return false;
     if (const Dim common = CommonFactor(*dim, 0); common != 1 && common != *dim && RangeOf(common).lower >= 0) {
-      if (NonNegative(ExactDiv(*dim, common))) return true;
+      if (NonNegativeBeside(common, ExactDiv(*dim, common))) return true;
     }
     // The newest atom first, since its operands may cancel the older ones.
     for (size_t i = dim->terms().size(); i-- > 0 && steps_ > 0;) {
@@ -155,6 +155,16 @@ class Prover {
   }
 
  private:
+  // Whether factor * rest >= 0, for a factor that is not negative. Only a factor of at least 1 matters.
+  bool NonNegativeBeside(Dim factor, std::optional<Dim> rest) {
+    if (!rest) return false;
+    for (const DimTerm& term : rest->terms()) {
+      if (term.coefficient < 0 || term.factors != factor.terms()[0].factors) continue;
+      return NonNegative(TryMultiplyAdd(-term.coefficient, factor - 1, rest));
+    }
+    return NonNegative(rest);
+  }
+
   // Whether c * atom + rest >= 0.
   bool Eliminate(int64_t c, const Atom& atom, Dim rest) {
     const Dim x = atom.operands[0];

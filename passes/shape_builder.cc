@@ -99,18 +99,22 @@ void ShapeBuilder::AssumeNonZero(Dim size) { InsertNonZero(size, assumed_non_zer
 
 bool ShapeBuilder::IsNonZero(Dim size) const {
   if (size.is_constant() || size.lower_bound() > 0) return size != 0;
-  const auto is_noted = [&](Dim dim) {
-    for (const Node* node = &rw_.insertion_point(); node; node = node->graph().owner()) {
-      const auto found = shared_.non_zero.find(&node->graph());
-      if (found != shared_.non_zero.end() && found->second.contains(dim)) return true;
-    }
-    return assumed_non_zero_.contains(dim);
-  };
-  // An atom that is at least 1 takes the values that one more than itself would take if it began at 0.
-  const auto shift = [&](Dim atom) {
-    return atom.lower_bound() == 0 && is_noted(atom) ? std::optional(atom + 1) : std::nullopt;
-  };
-  return is_noted(size) || Substitute(size, shift).lower_bound() > 0;
+  if (assumed_non_zero_.contains(size)) return true;
+  for (const Node* node = &rw_.insertion_point(); node; node = node->graph().owner()) {
+    const auto found = shared_.non_zero.find(&node->graph());
+    if (found != shared_.non_zero.end() && found->second.contains(size)) return true;
+  }
+  const auto is_non_zero = [&](Dim part) { return IsNonZero(part); };
+  if (const Atom* atom = size.atom()) {
+    if (atom->operands.empty()) return false;
+    if (atom->kind != Atom::Kind::kFloorDiv) return std::ranges::all_of(atom->operands, is_non_zero);
+    const Dim beyond = atom->operands[0] - (atom->operands[1] - 1);  // What is divided, rounding up.
+    return atom->operands[1].is_constant() && beyond.lower_bound() >= 0 && IsNonZero(beyond);
+  }
+  const auto is_non_negative = [](const DimTerm& term) { return ValueOf(term).lower_bound() >= 0; };
+  return size.offset() >= 0 && std::ranges::all_of(size.terms(), is_non_negative) &&
+         std::ranges::any_of(size.terms(),
+                             [&](const DimTerm& term) { return std::ranges::all_of(term.factors, is_non_zero); });
 }
 
 std::optional<ShapeBuilder::Source> ShapeBuilder::FindIn(const Sources& sources, Dim dim) const {

@@ -19,12 +19,12 @@ bool IsExpanded(const Value* value) {
 
 Value* Compact(const Value* expanded) { return expanded->producer()->input(0); }
 
-// Whether the node's result keeps its shape if input `slot` is compact.
-bool BroadcastsAnyway(const Node& node, size_t slot) {
+// Whether the node's result keeps its shape if input `slot` has this one.
+bool BroadcastsAnyway(const Node& node, size_t slot, const std::optional<Shape>& compact) {
   Shape result;
   for (size_t i = 0; i < node.inputs().size(); ++i) {
     if (!node.input(i)) continue;
-    const std::optional<Shape>& shape = (i == slot ? Compact(node.input(i)) : node.input(i))->shape();
+    const std::optional<Shape>& shape = i == slot ? compact : node.input(i)->shape();
     if (!shape) return false;
     if (shape->size() > result.size()) result.insert(result.begin(), shape->size() - result.size(), 1);
     std::transform(shape->rbegin(), shape->rend(), result.rbegin(), result.rbegin(), Broadcast);
@@ -34,8 +34,7 @@ bool BroadcastsAnyway(const Node& node, size_t slot) {
 
 // Whether no more nodes are left once an Expand has moved below `reader`, and below its other reader in turn.
 bool CanSink(const Value& expanded, const Node& reader) {
-  if (&expanded.graph() != &reader.graph() || expanded.producer()->Is("Tile") || expanded.uses().size() > 2)
-    return false;
+  if (&expanded.graph() != &reader.graph() || expanded.uses().size() > 2) return false;
   const Node* next = SoleReader(reader.output());
   return std::ranges::all_of(expanded.uses(), [&](const Use& use) {
     return use.node == &reader || (use.node == next && BroadcastsFreely(*next));
@@ -49,7 +48,7 @@ Outcome BroadcastInstead(Node& node, Rewriter& rw) {
   if (std::ranges::none_of(node.inputs(), IsExpanded) || !BroadcastsFreely(node)) return Outcome::kNoMatch;
   std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
-    if (!IsExpanded(inputs[slot]) || !BroadcastsAnyway(node, slot)) continue;
+    if (!IsExpanded(inputs[slot]) || !BroadcastsAnyway(node, slot, Compact(inputs[slot])->shape())) continue;
     inputs[slot] = Compact(inputs[slot]);
     return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
   }
@@ -57,12 +56,42 @@ Outcome BroadcastInstead(Node& node, Rewriter& rw) {
     if (!IsExpanded(input) || !CanSink(*input, node) || (node.Is("Clip") && input != node.input(0))) continue;
     // An Expand to nothing hides elements that the node may fail on.
     if (!IsFloat(input->dtype()) && (node.Is("Div") || node.Is("Mod"))) continue;
-    Value* shape = input->producer()->input(1);
+    Value* shape = input->producer()->input(1);  // The repeats of such a Tile serve as well.
     input = Compact(input);
     Value* result = rw.Add("Expand", {rw.AddCopy(node, std::move(inputs)).output(), shape});
     return rw.Replace(node.output(), result, SameShape::kByConstruction);
   }
   return Outcome::kNoMatch;
+}
+
+// Rows are looked up once, if the reader broadcasts them as the indices were.
+Outcome BroadcastRows(Node& node, Rewriter& rw) {
+  constexpr size_t kMaxOperands = 3;
+  const Value* indices = node.input(1);
+  Node* reader = SoleReader(node.output());
+  if (!IsExpanded(indices) || !reader || !BroadcastsFreely(*reader) || reader->inputs().size() > kMaxOperands) {
+    return Outcome::kNoMatch;
+  }
+  const bool is_nd = node.Is("GatherND");
+  std::optional<Shape> compact = Compact(indices)->shape();
+  if (node.GetInt(is_nd ? "batch_dims" : "axis").value_or(0) != 0 || !compact || !node.output()->shape()) {
+    return Outcome::kNoMatch;
+  }
+  // Where the expanded indices are empty, the others need not be in range.
+  const ShapeBuilder builder(rw);
+  const auto is_non_zero = [&](Dim size) { return builder.IsNonZero(size); };
+  if (!std::ranges::all_of(ExpandOperand(*compact, *indices->shape()), is_non_zero)) return Outcome::kNoMatch;
+  if (is_nd && (compact->empty() || compact->back() != indices->shape()->back())) return Outcome::kNoMatch;
+  if (is_nd) compact->pop_back();
+  const Shape& result = *node.output()->shape();
+  compact->insert(compact->end(), result.begin() + *indices->rank() - (is_nd ? 1 : 0), result.end());
+
+  const int slot = node.output()->uses().front().slot;
+  if (!node.output()->has_one_use() || !BroadcastsAnyway(*reader, slot, compact)) return Outcome::kNoMatch;
+  std::vector<Value*> inputs(reader->inputs().begin(), reader->inputs().end());
+  inputs[slot] = rw.AddCopy(node, {node.input(0), Compact(indices)}).output();
+  rw.InsertBefore(*reader);
+  return rw.ReplaceNode(*reader, rw.AddCopy(*reader, std::move(inputs)));
 }
 
 // MatMul broadcasts its batch axes.
@@ -96,7 +125,11 @@ bool BroadcastsFreely(const Node& node) {
 }
 
 std::vector<Rule> BroadcastRules() {
-  return {{"needless-expand", {}, BroadcastInstead}, {"needless-expand", {"MatMul"}, BroadcastBatches}};
+  return {
+      {"needless-expand", {}, BroadcastInstead},
+      {"needless-expand", {"Gather", "GatherND"}, BroadcastRows},
+      {"needless-expand", {"MatMul"}, BroadcastBatches},
+  };
 }
 
 }  // namespace ortopt

@@ -17,10 +17,9 @@ constexpr size_t kMaxUses = 16;
 constexpr int64_t kMaxCopiedElements = 4096;
 constexpr int64_t kFirstOpsetWithSoftmaxOnOneAxis = 13;
 
-// Every rewrite lowers the sum of these, so none undoes another.
+// Every rewrite lowers the sum of these, so none undoes another. A Gemm counts as the MatMul and Add that it is.
 constexpr int kNodeCost = 2;
 constexpr int kTransposeCost = 3;
-constexpr int kGemmCost = 3;
 
 int CostOf(const Node& node) { return node.Is("Transpose") ? kTransposeCost : kNodeCost; }
 int CostOf(ShapeBuilder::Cost cost) {
@@ -233,9 +232,11 @@ std::optional<Passage> PassageOf(const Node& node, const Change& change) {
   if (node.op().name.starts_with("Reduce") && node.GetInt("keepdims") == 1) return PassageWithAxes(node, change, true);
 
   const bool normalizes = node.Is("Softmax") || node.Is("LogSoftmax") || node.Is("LayerNormalization");
-  if (!normalizes && !node.Is("Concat") && !node.Is("Split")) return std::nullopt;
+  const bool gathers_list = node.Is("Gather") && node.input(1)->rank() == 1;
+  if (!normalizes && !gathers_list && !node.Is("Concat") && !node.Is("Split")) return std::nullopt;
   const std::optional<int64_t> axis = change.NewAxis(node.GetInt("axis"));
   if (!axis) return std::nullopt;
+  if (gathers_list && *axis == change.new_rank() - 1) return std::nullopt;  // It would copy single elements.
   if (normalizes) {
     const bool has_one_axis =
         !node.Is("LayerNormalization") && node.graph().model().opset() >= kFirstOpsetWithSoftmaxOnOneAxis;
@@ -243,7 +244,6 @@ std::optional<Passage> PassageOf(const Node& node, const Change& change) {
     const auto is_vector = [](const Value* value) { return !value || value->rank() == 1; };
     if (*axis != change.new_rank() - 1 || !(has_one_axis || was_last)) return std::nullopt;
     if (!is_vector(node.input(1)) || !is_vector(node.input(2))) return std::nullopt;
-    return Passage{1, Attribute{"axis", *axis}};
   }
   return Passage{node.Is("Concat") ? node.inputs().size() : 1, Attribute{"axis", *axis}};
 }
@@ -265,7 +265,6 @@ class Region {
   // Nothing if the change is impossible, or might be slower.
   std::optional<int> Plan() {
     for (const auto& [node, passage] : members_) {
-      cost_ += node->Is("Gemm") ? kNodeCost * (node->input(2) ? 2 : 1) - kGemmCost : 0;
       for (Value* input : node->inputs().first(passage.changed_inputs)) {
         if (!Find(input->producer()) && !entries_.contains(input) && !PlanEntry(*input)) return std::nullopt;
       }
@@ -429,7 +428,8 @@ Outcome CancelAcross(Node& node, Rewriter& rw) {
   // Regions of a few sizes are tried, the largest first.
   for (size_t size = members.size(); size > 0; size = size > 4 ? size / 2 : size - 1) {
     Region region({members.data(), size}, *change, ElementCount(*node.output()->shape()), rw);
-    if (region.Plan().value_or(0) < 0) return region.Build();
+    // A lesser gain would not pay for pulling a norm apart.
+    if (region.Plan().value_or(0) <= -kNodeCost) return region.Build();
   }
   return Outcome::kNoMatch;
 }

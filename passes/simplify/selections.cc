@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <ranges>
 
 #include "graph/layout.h"
 #include "graph/tensor_ops.h"
@@ -184,6 +185,33 @@ Outcome SelectFromConcat(Node& node, Rewriter& rw) {
   return Outcome::kNoMatch;
 }
 
+// Slice(f(Concat(a, b))) = f(a) or f(b), for an elementwise f.
+Outcome SliceBeforeFunction(Node& node, Rewriter& rw) {
+  constexpr size_t kMaxFunctions = 4;
+  const auto is_one_number = [](const Value* value) { return !value || (value->constant() && value->rank() == 0); };
+  std::vector<const Node*> functions;
+  Value* data = node.input(0);
+  for (; data->has_one_use() && functions.size() < kMaxFunctions; data = functions.back()->input(0)) {
+    const Node* function = data->producer();
+    if (!function || &function->graph() != &node.graph() || !BroadcastsFreely(*function)) break;
+    if (!std::ranges::all_of(function->inputs().subspan(1), is_one_number)) break;
+    functions.push_back(function);
+  }
+  const Node* concat = functions.empty() ? nullptr : ProducedBy(data, "Concat");
+  const std::optional<Run> run = concat ? RunOf(node.output()) : std::nullopt;
+  if (!run || AxisOf(*concat) != run->axis) return Outcome::kNoMatch;
+  Value* part = run->start == 0 ? concat->inputs().front() : concat->inputs().back();
+  if ((run->start != 0 && run->start + run->count != run->size()) || !HaveSameShape(part, node.output())) {
+    return Outcome::kNoMatch;
+  }
+  for (const Node* function : std::views::reverse(functions)) {
+    std::vector<Value*> inputs(function->inputs().begin(), function->inputs().end());
+    inputs[0] = part;
+    part = rw.AddCopy(*function, std::move(inputs)).output();
+  }
+  return rw.Replace(node.output(), part);
+}
+
 // Runs that are taken one by one, and together are the whole axis.
 Outcome JoinIntoSplit(Node& node, Rewriter& rw) {
   const std::span<const Use> uses = node.input(0)->uses();
@@ -217,16 +245,62 @@ Outcome JoinIntoSplit(Node& node, Rewriter& rw) {
 
 bool IsScalar(const Value* value, Dim wanted) { return value->facts().contents == std::vector{wanted}; }
 
+// Whether the elements of `value` are 0, 1, ..., count - 1.
+bool CountsTo(const Value& value, Dim count) {
+  if (!value.shape() || ElementCount(*value.shape()) != count) return false;
+  if (const Node* range = ProducedBy(&value, "Range"))
+    return IsScalar(range->input(0), 0) && IsScalar(range->input(2), 1);
+  const std::optional<Ints> numbers =
+      value.constant() && count.offset() <= kMaxIndices ? ReadInts(*value.constant()) : std::nullopt;
+  int64_t next = 0;
+  return numbers && std::ranges::all_of(*numbers, [&](int64_t number) { return number == next++; });
+}
+
+// Assignment to a full slice is exported as a grid of indices, each component a range that is expanded.
+Outcome DropScatterOnGrid(Node& node, Rewriter& rw) {
+  const Node* grid = ProducedBy(node.input(1), "Concat");
+  if (!grid || !HaveSameShape(node.input(0), node.input(2))) return Outcome::kNoMatch;
+  const int rank = static_cast<int>(grid->inputs().size());
+  const bool overwrites = !node.Has("reduction") || node.GetString("reduction") == "none";
+  if (!overwrites || AxisOf(*grid) != rank || node.input(0)->rank() < rank) return Outcome::kNoMatch;
+  Shape shape(node.input(0)->shape()->begin(), node.input(0)->shape()->begin() + rank);
+  shape.push_back(1);
+  for (int axis = 0; axis < rank; ++axis) {
+    Value& component = *grid->inputs()[axis];
+    if (component.shape() != shape) return Outcome::kNoMatch;
+    Shape line(shape.size(), 1);
+    line[axis] = shape[axis];
+    const View view = TraceView(component, [](const Node& inner) { return MovementOf(inner) != Movement::kNone; });
+    if (view.layout != Layout::Of(line).Expanded(shape) || !CountsTo(*view.source, shape[axis]))
+      return Outcome::kNoMatch;
+  }
+  return rw.Replace(node.output(), node.input(2));
+}
+
+// GatherND with indices of one component, if those can be had without the axis for it.
+Outcome GatherForGatherNd(Node& node, Rewriter& rw) {
+  const Value& indices = *node.input(1);
+  Shape shape = indices.shape().value_or(Shape());
+  if (shape.empty() || shape.back() != 1 || node.GetInt("batch_dims").value_or(0) != 0) return Outcome::kNoMatch;
+  shape.pop_back();
+  const Node* inner = indices.producer();
+  Value* plain = nullptr;
+  if (indices.constant()) {
+    plain = rw.Constant(Reshaped(indices.constant(), *ConstantInts(shape)));
+  } else if (inner && MovementOf(*inner) == Movement::kReshape && inner->input(0)->shape() == shape) {
+    plain = inner->input(0);
+  }
+  return plain ? rw.Replace(node.output(), rw.Add("Gather", {node.input(0), plain})) : Outcome::kNoMatch;
+}
+
 // Slice copies a run at once, where Gather copies it index by index.
 Outcome SliceForGather(Node& node, Rewriter& rw) {
-  if (const Node* range = ProducedBy(node.input(1), "Range"); range && AxisOf(node)) {
-    const Dim size = (*node.input(0)->shape())[*AxisOf(node)];
-    const bool whole = IsScalar(range->input(0), 0) && IsScalar(range->input(1), size) && IsScalar(range->input(2), 1);
-    return whole ? Bypass(node, rw) : Outcome::kNoMatch;
+  const std::optional<int> axis = AxisOf(node);
+  if (axis && node.input(1)->rank() == 1 && CountsTo(*node.input(1), (*node.input(0)->shape())[*axis])) {
+    return Bypass(node, rw);
   }
   const std::optional<Run> run = RunOf(node.output());
   if (!run || !run->size().is_constant() || IsBetweenQuantizers(node)) return Outcome::kNoMatch;
-  if (run->start == 0 && run->count == run->size()) return Bypass(node, rw);
   const Dim end = run->start + run->count;
   if (run->count == 1 || node.input(0)->facts().contents || run->start.offset() < 0) return Outcome::kNoMatch;
   if (!ProvedLessOrEqual(end, run->size())) return Outcome::kNoMatch;
@@ -333,8 +407,11 @@ std::vector<Rule> SelectionRules() {
       {"idle-split", {"Split"}, DropIdleSplit},
       {"slice-chain", {"Slice"}, MergeSlices},
       {"slice-of-concat", {"Slice", "Gather", "Split"}, SelectFromConcat},
+      {"slice-of-concat", {"Slice"}, SliceBeforeFunction},
       {"slices-to-split", {"Slice", "Gather"}, JoinIntoSplit},
       {"gather-to-slice", {"Gather"}, SliceForGather},
+      {"gather-nd", {"GatherND"}, GatherForGatherNd},
+      {"full-scatter", {"ScatterND"}, DropScatterOnGrid},
       {"reshaped-gather", reshapes, ReshapeIndices},
       {"keepdims", reshapes, ChangeKeepDims},
       {"concat-operands", {"Concat"}, SimplifyConcat},

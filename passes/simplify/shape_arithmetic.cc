@@ -119,7 +119,7 @@ class Rebuild {
       const std::vector<Replacement> replacements = Build(prefer_sources);
       const Tally added = CountAdded(replacements);
       const Tally freed = CountFreed(replacements);
-      if (added < freed) return rw_.Replace(replacements);
+      if (added < freed) return Commit(replacements);
       for (const Replacement& replacement : replacements) rw_.RemoveIfDead(replacement.new_value->producer());
       if (freed.inner_measures == 0) break;
     }
@@ -138,6 +138,12 @@ class Rebuild {
       return std::pair(cost, inner_measures) < std::pair(other.cost, other.inner_measures);
     }
   };
+
+  Outcome Commit(const std::vector<Replacement>& replacements) {
+    ShapeBuilder builder(rw_);
+    for (const Replacement& replacement : replacements) builder.Remember(*replacement.new_value);
+    return rw_.Replace(replacements);
+  }
 
   bool IsReadOutside(const Node& node) const {
     return std::ranges::any_of(node.output()->uses(), [&](const Use& use) { return !members_.contains(use.node); });

@@ -76,6 +76,8 @@ TEST_CASE_METHOD(Symbols, "The clamps of Slice disappear where they cannot bind"
   CHECK(Max(seq - 1, 0).lower_bound() == 0);
   CHECK(ProvedLessOrEqual(Min(past, 64), Min(past + seq, 64)));
   CHECK(ProvedLessOrEqual(batch * Min(seq, 8), batch * seq));
+  CHECK(ProvedLessOrEqual(seq, seq * seq));
+  CHECK_FALSE(ProvedLessOrEqual(seq * 2, seq * seq));
   CHECK_FALSE(ProvedLessOrEqual(seq, batch * seq));
 }
 
