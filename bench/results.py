@@ -79,7 +79,8 @@ def _run_peer(peer: str, source: Path, result: Path) -> str:
 
 def peer_result(peer: str, case: Case, check: bool = True) -> Result:
     """`check` is off for a tool that is meant to change the outputs."""
-    key = f"{importlib.metadata.version(peers.PEERS[peer].package)} {case.model.resolve()} {case.model.stat().st_mtime}"
+    written = (case.folder / "case.json").stat().st_mtime
+    key = f"{importlib.metadata.version(peers.PEERS[peer].package)} {case.model.resolve()} {written}"
     folder = CACHE / "peer-results" / peer / f"{case.name}-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
     model, verdict = folder / "result.onnx", folder / "verdict.json"
     if not verdict.exists():

@@ -20,6 +20,7 @@ import onnx
 
 from models.case import Arrays, Case
 from models.feeds import DECODER_STEPS, ENCODER_STEPS, Step, feeds_from_declarations
+from models.runtime import open_session, run_session
 
 CACHE = Path(os.environ.get("ORTOPT_MODELS", Path(__file__).parents[1] / "build" / "models")).resolve()
 
@@ -92,6 +93,17 @@ def declared(steps: list[Step], **sizes: int) -> Callable[[Path], list[Arrays]]:
     return partial(feeds_from_declarations, steps=steps, sizes=sizes)
 
 
+def decoder_feeds(model: Path) -> list[Arrays]:
+    """The caches are the model's own. With random ones, a change in their last bit moves SmolLM2's logits by 0.007."""
+    feeds, session = feeds_from_declarations(model, DECODER_STEPS), open_session(model)
+    for step, feed in zip(DECODER_STEPS, feeds, strict=True):
+        if step.past:
+            (prompt,) = feeds_from_declarations(model, [Step(step.batch, step.past, padding=step.padding)])
+            outputs = run_session(session, prompt)
+            feed |= {name.replace("present", "past_key_values"): outputs[name] for name in list(outputs)[1:]}
+    return feeds
+
+
 def piper_feeds(_: Path) -> list[Arrays]:
     scales = np.array([0, 1, 0], np.float32)  # Noise, length, noise in the durations.
     return [
@@ -114,7 +126,7 @@ def transformer(blocks: int, norms: int, model_type: str, heads: int, hidden: in
     return {"attention_blocks": blocks, "norms": norms, "peer": peer}
 
 
-TEXT, DECODER = declared(ENCODER_STEPS), declared(DECODER_STEPS)
+TEXT = declared(ENCODER_STEPS)
 ONE_AND_TWO = [Step(1, 1), Step(2, 1)]
 IMAGES = declared(ONE_AND_TWO, num_channels=3, height=224, width=224)
 # The cached branch of a merged decoder takes one token at a time.
@@ -125,7 +137,9 @@ WHISPER = partial(Export, "openai/whisper-tiny", "automatic-speech-recognition-w
 
 CATALOG = {
     "gpt2": Entry(
-        Export("openai-community/gpt2", "text-generation-with-past", 14), DECODER, transformer(12, 25, "gpt2", 12, 768)
+        Export("openai-community/gpt2", "text-generation-with-past", 14),
+        decoder_feeds,
+        transformer(12, 25, "gpt2", 12, 768),
     ),
     "minilm": Entry(Download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), TEXT, transformer(6, 13, "bert", 12, 384)),
     "piper": Entry(
@@ -154,7 +168,7 @@ CATALOG = {
     "whisper-tiny-decoder": Entry(WHISPER(MERGED), declared(MERGED_STEPS), transformer(16, 26, "bart", 6, 384)),
     "smollm2": Entry(
         Export("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past", 17),
-        DECODER,
+        decoder_feeds,
         transformer(30, 61, "gpt2", 9, 576),
     ),
 }
