@@ -138,6 +138,12 @@ class Reader {
         return Error(member, absl::StrCat("unknown key '", member.key, "'; ", Suggest(member.key, keys)));
       }
     }
+    if (const JsonValue* target = json.Find("target")) {
+      ABSL_RETURN_IF_ERROR(At(*target, Target::CheckNames(pipeline.target, "")));
+    }
+    if (const JsonValue* provider = json.Find("provider")) {
+      ABSL_RETURN_IF_ERROR(At(*provider, Target::CheckNames("auto", pipeline.provider)));
+    }
     if (!json.Find("passes")) return Error(json, "the key 'passes' is missing; `ortopt passes` lists the passes");
     pipeline.input = input;
     pipeline.output = output;

@@ -26,6 +26,7 @@ const Registry& BuiltInPasses() {
   static const Registry kRegistry = [] {
     Registry registry;
     registry.Add<InferShapes>();
+    AddRepairPasses(registry);
     AddSimplifyPasses(registry);
     AddFusePasses(registry);
     AddStoragePasses(registry);

@@ -26,6 +26,12 @@ Json Encode(const Tally& tally);
 Json Encode(const PassResult& pass);
 Json Encode(const DeclineGroup& group);
 Json Encode(const Step& step);
+Json Encode(const BlockNode& node);
+Json Encode(const OutputError& error);
+Json Encode(const Problem& problem);
+Json Encode(const Port& port);
+Json Encode(const AttentionGroup& group);
+Json Encode(const Change& change);
 
 template <typename T>
 Json Encode(const std::vector<T>& list) {
@@ -88,6 +94,50 @@ Json Encode(const PassResult& pass) {
 
 Json Encode(const DeclineGroup& group) {
   return {{"pass", group.pass}, {"rule", group.rule}, {"reason", group.reason}, {"nodes", group.nodes}};
+}
+
+Json Encode(const BlockNode& node) {
+  return {{"op", node.op}, {"name", node.name}, {"type", node.type}, {"inputs", node.inputs}};
+}
+
+Json Encode(const Block& block) {
+  return block.nodes.empty() ? Json() : Json{{"repeats", block.repeats}, {"nodes", Encode(block.nodes)}};
+}
+
+Json Encode(const OutputError& error) {
+  return {{"output", error.output}, {"largest_error", error.largest_error}, {"mismatch", OrNull(error.mismatch)}};
+}
+
+Json Encode(const Verification& verification) {
+  return {{"verdict", Name(verification.verdict)},   {"reason", OrNull(verification.reason)},
+          {"runtime", verification.runtime_version}, {"rtol", verification.tolerance.rtol},
+          {"atol", verification.tolerance.atol},     {"inputs", verification.feeds},
+          {"outputs", Encode(verification.outputs)}};
+}
+
+Json Encode(const Problem& problem) {
+  return {{"place", problem.place},
+          {"message", problem.message},
+          {"advice", OrNull(problem.advice)},
+          {"command", OrNull(problem.command)}};
+}
+
+Json Encode(const Port& port) { return {{"name", port.name}, {"type", port.type}, {"has_default", port.has_default}}; }
+
+Json Known(int64_t number) { return number > 0 ? Json(number) : Json(); }
+
+Json Encode(const AttentionGroup& group) {
+  return {{"form", group.form},
+          {"count", group.count},
+          {"heads", Known(group.heads)},
+          {"head_size", Known(group.head_size)}};
+}
+
+Json Encode(const Change& change) {
+  return {{"section", change.section},
+          {"item", change.item},
+          {"before", OrNull(change.before)},
+          {"after", OrNull(change.after)}};
 }
 
 Json Limit(double limit) { return limit == std::floor(limit) ? Json(static_cast<int64_t>(limit)) : Json(limit); }
@@ -157,8 +207,39 @@ std::string ToJson(const Report& report) {
                {"after", Encode(report.after)},
                {"passes", Encode(report.passes)},
                {"declined", Encode(GroupDeclines(report))},
-               {"defects", report.defects}});
+               {"defects", report.defects},
+               {"verification", report.verification ? Encode(*report.verification) : Json()},
+               {"block_before", Encode(report.block_before)},
+               {"block_after", Encode(report.block_after)}});
 }
+
+std::string ToJson(const CheckResult& result) {
+  return Dump({{"model", result.model},
+               {"target", OrNull(result.target)},
+               {"loads", result.problems.empty()},
+               {"problems", Encode(result.problems)}});
+}
+
+std::string ToJson(const Inspection& inspection) {
+  const Architecture& architecture = inspection.architecture;
+  Json json = Encode(inspection.stats);
+  json.update({{"parameters", inspection.stats.AllWeights().elements},
+               {"functions", inspection.functions},
+               {"inputs", Encode(inspection.inputs)},
+               {"outputs", Encode(inspection.outputs)},
+               {"layers", Known(architecture.layers)},
+               {"attention", Encode(architecture.attention)},
+               {"cache", Encode(architecture.cache)},
+               {"cache_heads", Known(architecture.cache_heads)},
+               {"defects", inspection.defects}});
+  return Dump(json);
+}
+
+std::string ToJson(const Diff& diff) {
+  return Dump({{"changes", Encode(diff.changes)}, {"unread_tensors", diff.unread_tensors}});
+}
+
+std::string ToJson(const Verification& verification) { return Dump(Encode(verification)); }
 
 std::string PipelineSchema(const Registry& registry) {
   std::vector<std::string> bare_names;

@@ -2,13 +2,17 @@
 
 #include <chrono>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "graph/infer.h"
+#include "tools/files.h"
 
 namespace ortopt {
 namespace {
 
+namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
 double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
@@ -17,51 +21,142 @@ absl::Status Announce(const OptimizeOptions& options, const Progress& progress) 
   return !options.progress || options.progress(progress) ? absl::OkStatus() : absl::CancelledError("cancelled");
 }
 
-absl::StatusOr<std::vector<ModelFile>> Write(LoadedModel& source, const std::filesystem::path& output,
+absl::StatusOr<std::vector<ModelFile>> Write(LoadedModel& source, const fs::path& output, std::string_view stage,
                                              const OptimizeOptions& options) {
   const auto announce = [&](int64_t done_bytes, int64_t total_bytes) {
-    return Announce(options, {"writing", done_bytes, total_bytes, /*needs_clean_up=*/true});
+    return Announce(options, {stage, done_bytes, total_bytes, /*needs_clean_up=*/true});
   };
   ABSL_RETURN_IF_ERROR(announce(0, 0));
   return WriteModel(*source.model, output,
                     {source.files, [&](int64_t done, int64_t total) { return announce(done, total).ok(); }});
 }
 
-}  // namespace
+absl::Status Dump(Model& model, const fs::path& folder, int index, std::string_view name) {
+  if (folder.empty()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const std::string text, PrintModelText(model));
+  ABSL_RETURN_IF_ERROR(Validate(model));  // Printing may add an Identity to name an output.
+  return WriteTextFile(folder / absl::StrFormat("%02d-%s.onnxtxt", index, name), text);
+}
 
-absl::StatusOr<Report> Optimize(Model& model, const OptimizeOptions& options) {
-  const Clock::time_point start = Clock::now();
-  const Pipeline& pipeline = options.pipeline;
+struct Plan {
+  Target target;
+  std::vector<Step> steps;
+};
+
+// Infers the model.
+absl::StatusOr<Plan> MakePlan(Model& model, const Pipeline& pipeline) {
   InferModel(model);
   ABSL_ASSIGN_OR_RETURN(const Target target,
                         Target::Resolve(pipeline.target.empty() ? "auto" : pipeline.target, pipeline.provider, model));
-  Report report{pipeline.name, target.name(), pipeline.provider, CollectStats(model, pipeline.provider)};
+  Plan plan{target, pipeline.steps};
+  if (!target.is_auto() && (plan.steps.empty() || plan.steps.back().pass->name != "fit-target")) {
+    ABSL_ASSIGN_OR_RETURN(plan.steps.emplace_back(), MakeStep("fit-target"));
+  }
+  return plan;
+}
+
+// Leaves what the report says of the result to DescribeResult.
+absl::StatusOr<Report> RunPipeline(Model& model, const OptimizeOptions& options) {
+  const Pipeline& pipeline = options.pipeline;
+  ABSL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(model, pipeline));
+  Report report{pipeline.name, plan.target.name(), pipeline.provider, CollectStats(model, pipeline.provider)};
+  if (options.with_blocks) report.block_before = FindRepeatedBlock(model);
+  int index = 0;
+  ABSL_RETURN_IF_ERROR(Dump(model, options.dump_folder, index, "source"));
   RunHooks hooks;
-  hooks.before = [&](const Step& step) { return Announce(options, {step.pass->name}); };
-  ABSL_ASSIGN_OR_RETURN(report.passes, RunSteps(model, pipeline.steps, target, hooks));
-  report.after = CollectStats(model, pipeline.provider);
+  hooks.before = [&](const Step& step) { return ++index, Announce(options, {step.pass->name}); };
+  hooks.after = [&](const PassResult& pass) {
+    return pass.changed ? Dump(model, options.dump_folder, index, pass.name) : absl::OkStatus();
+  };
+  ABSL_ASSIGN_OR_RETURN(report.passes, RunSteps(model, plan.steps, plan.target, hooks));
+  return report;
+}
+
+void DescribeResult(const Model& model, const OptimizeOptions& options, Report& report) {
+  report.after = CollectStats(model, options.pipeline.provider);
   report.defects = ListDefects(model);
+  if (options.with_blocks) report.block_after = FindRepeatedBlock(model);
+}
+
+// Runs the pipeline again, verifying after each pass, and says in a sentence where the outputs first diverge.
+absl::StatusOr<std::string> Blame(const fs::path& input, const OptimizeOptions& options, Verifier& verifier,
+                                  const fs::path& scratch) {
+  ABSL_ASSIGN_OR_RETURN(LoadedModel source, ReadModel(input));
+  ABSL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(*source.model, options.pipeline));
+  fs::path last_good = input;
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(const auto passes, RunSteps(*source.model, {&plan.steps[i], 1}, plan.target));
+    if (!passes[0].changed) continue;
+    const fs::path candidate = scratch / (last_good == scratch / "a.onnx" ? "b.onnx" : "a.onnx");
+    ABSL_RETURN_IF_ERROR(Write(source, candidate, "verifying", options).status());
+    ABSL_RETURN_IF_ERROR(Validate(*source.model));
+    ABSL_ASSIGN_OR_RETURN(const Verification verification, verifier.Compare(candidate));
+    if (verification.verdict == Verification::Verdict::kMismatch) {
+      ABSL_ASSIGN_OR_RETURN(const std::string value, verifier.FindDivergence(last_good, candidate, scratch));
+      return absl::StrCat("The first pass that diverges is '", passes[0].name, "' (step ", i + 1, ").",
+                          value.empty() ? "" : absl::StrCat("\nThe first value is ", value, "."));
+    }
+    last_good = candidate;
+  }
+  return "No edit of the graph diverges on its own.";
+}
+
+absl::StatusOr<Verification> Verify(LoadedModel& source, const OptimizeOptions& options, Verifier& verifier) {
+  ABSL_RETURN_IF_ERROR(Announce(options, {.stage = "verifying", .needs_clean_up = true}));
+  ABSL_ASSIGN_OR_RETURN(const fs::path scratch, MakeScratchFolder());
+  const absl::Cleanup remove_scratch = [&] {
+    std::error_code ignored;
+    fs::remove_all(scratch, ignored);
+  };
+  ABSL_RETURN_IF_ERROR(Write(source, scratch / "b.onnx", "verifying", options).status());
+  ABSL_ASSIGN_OR_RETURN(Verification verification, verifier.Compare(scratch / "b.onnx"));
+  if (verification.verdict != Verification::Verdict::kMismatch) return verification;
+  const absl::StatusOr<std::string> blame = Blame(source.files[0].path, options, verifier, scratch);
+  if (absl::IsCancelled(blame.status())) return blame.status();
+  return absl::DataLossError(absl::StrFormat(
+      "%s.\n%s\nNothing was written. If the pass is meant to lose precision, raise --rtol (%g) or --atol (%g).",
+      FormatVerdict(verification),
+      blame.ok() ? *blame : absl::StrCat("The pass was not found: ", blame.status().message()),
+      verification.tolerance.rtol, verification.tolerance.atol));
+}
+
+absl::StatusOr<Report> RunAndVerify(LoadedModel& source, const OptimizeOptions& options) {
+  if (!options.verify) return RunPipeline(*source.model, options);
+  if (source.files.empty()) return absl::InvalidArgumentError("verifying needs a source that was read from a file");
+  ABSL_ASSIGN_OR_RETURN(Verifier verifier, Verifier::Create(source.files[0].path, *options.verify, options.progress));
+  ABSL_ASSIGN_OR_RETURN(Report report, RunPipeline(*source.model, options));
+  ABSL_ASSIGN_OR_RETURN(report.verification, Verify(source, options, verifier));
+  return report;
+}
+
+}  // namespace
+
+absl::StatusOr<Report> Optimize(Model& model, const OptimizeOptions& options) {
+  if (options.verify) return absl::InvalidArgumentError("verifying needs a source that was read from a file");
+  const Clock::time_point start = Clock::now();
+  ABSL_ASSIGN_OR_RETURN(Report report, RunPipeline(model, options));
+  DescribeResult(model, options, report);
   report.seconds = SecondsSince(start);
   return report;
 }
 
-absl::StatusOr<Report> OptimizeAndWrite(LoadedModel& source, const std::filesystem::path& output,
-                                        const OptimizeOptions& options) {
+absl::StatusOr<Report> OptimizeAndWrite(LoadedModel& source, const fs::path& output, const OptimizeOptions& options) {
   const Clock::time_point start = Clock::now();
-  absl::StatusOr<Report> report = Optimize(*source.model, options);
+  absl::StatusOr<Report> report = RunAndVerify(source, options);
   if (!report.ok()) {
     if (source.files.empty()) return report;
-    return absl::Status(report.status().code(),
-                        absl::StrCat(source.files[0].path.string(), ": ", report.status().message()));
+    const absl::Status& status = report.status();
+    return absl::Status(status.code(), absl::StrCat(source.files[0].path.string(), ": ", status.message()));
   }
+  ABSL_ASSIGN_OR_RETURN(std::vector<ModelFile> files, Write(source, output, "writing", options));
+  DescribeResult(*source.model, options, *report);  // Writing may add an Identity to name an output.
   report->before.files = source.files;
-  ABSL_ASSIGN_OR_RETURN(report->after.files, Write(source, output, options));
+  report->after.files = std::move(files);
   report->seconds = SecondsSince(start);
   return report;
 }
 
-absl::StatusOr<Report> OptimizeFile(const std::filesystem::path& input, const std::filesystem::path& output,
-                                    const OptimizeOptions& options) {
+absl::StatusOr<Report> OptimizeFile(const fs::path& input, const fs::path& output, const OptimizeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(LoadedModel source, ReadModel(input));
   return OptimizeAndWrite(source, output, options);
 }

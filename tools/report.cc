@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -85,39 +86,48 @@ std::string WhatItDid(const PassResult& pass) {
 
 std::string Passes(const std::vector<PassResult>& passes) {
   std::vector<Row> rows;
-  std::map<std::string, Tally> found;
-  std::string notes;
-  for (const PassResult& pass : passes) {
-    rows.push_back({pass.name, FormatSeconds(pass.seconds), WhatItDid(pass)});
-    for (const auto& [kind, tally] : pass.report.found) found[kind] = tally;
-    const std::vector<std::string>& all = pass.report.notes;
-    for (size_t i = 0; i < std::min(all.size(), kMaxListed); ++i) {
-      absl::StrAppend(&notes, pass.name, ": ", Printable(all[i]), "\n");
-    }
-    if (all.size() > kMaxListed) {
-      absl::StrAppend(&notes, pass.name, ": and ", all.size() - kMaxListed, " more; --report has them all\n");
-    }
-  }
-  std::vector<std::string> tallies;
-  for (const auto& [kind, tally] : found) {
-    if (tally.total > 0) tallies.push_back(absl::StrCat(kind, " ", tally.done, "/", tally.total));
-  }
-  return absl::StrCat(FormatTable("lrl", rows), rows.empty() ? "" : "\n", notes,
-                      tallies.empty() ? "" : absl::StrCat("Fused: ", absl::StrJoin(tallies, ", "), ".\n"));
+  for (const PassResult& pass : passes) rows.push_back({pass.name, FormatSeconds(pass.seconds), WhatItDid(pass)});
+  return rows.empty() ? "" : FormatTable("lrl", rows) + "\n";
 }
 
-std::string WhereItLoads(const Report& report) {
-  const ModelStats& result = report.after;
-  std::string text = result.oldest_runtime.empty()
-                         ? "No known ONNX Runtime release loads the result; `ortopt check` says why.\n"
-                         : absl::StrCat("Loads on ONNX Runtime ", result.oldest_runtime, " and later.\n");
-  if (!result.needs_onnx_runtime) return text;
-  return absl::StrCat(
-      text, "It has operators that only ONNX Runtime runs",
-      report.target == "onnx" ? ", as the source does.\n" : "; for other runtimes, use --target onnx.\n");
+std::string Notes(const std::vector<PassResult>& passes, bool all) {
+  std::string text;
+  absl::flat_hash_set<std::string_view> seen;
+  for (const PassResult& pass : passes) {
+    size_t count = 0;
+    for (const std::string& note : pass.report.notes) {
+      if (!seen.insert(note).second) continue;
+      if (++count <= kMaxListed || all) absl::StrAppend(&text, pass.name, ": ", Printable(note), "\n");
+    }
+    if (count > kMaxListed && !all) {
+      absl::StrAppend(&text, pass.name, ": and ", count - kMaxListed, " more; --explain shows them all\n");
+    }
+  }
+  return text;
 }
 
 }  // namespace
+
+std::map<std::string, std::map<std::string, Tally>> Tallies(const Report& report) {
+  std::map<std::string, std::map<std::string, Tally>> tallies;
+  for (const PassResult& pass : report.passes) {
+    for (const auto& [kind, tally] : pass.report.found) {
+      if (tally.total > 0) tallies[pass.name][kind] = tally;
+    }
+  }
+  return tallies;
+}
+
+std::vector<std::string> WhereItLoads(const Report& report) {
+  const ModelStats& result = report.after;
+  std::vector<std::string> lines = {result.oldest_runtime.empty()
+                                        ? "Its versions are newer than any ONNX Runtime that this ortopt knows."
+                                        : absl::StrCat("It needs ONNX Runtime ", result.oldest_runtime, " or later.")};
+  if (result.needs_onnx_runtime && report.target != "onnx") {
+    lines.emplace_back("It has operators that only ONNX Runtime runs; for other runtimes, use --target onnx.");
+  }
+  return lines;
+}
 
 std::vector<DeclineGroup> GroupDeclines(const Report& report) {
   std::map<std::string, const PassResult*> last_runs;
@@ -135,15 +145,27 @@ std::vector<DeclineGroup> GroupDeclines(const Report& report) {
   return groups;
 }
 
-std::string FormatSummary(const Report& report) {
+std::string FormatSummary(const Report& report, bool all_notes) {
   std::string title;
   if (!report.before.files.empty() && !report.after.files.empty()) {
-    title = absl::StrCat(report.before.files[0].path.string(), " -> ", report.after.files[0].path.string(), " ");
+    title = absl::StrCat(report.before.files[0].path.lexically_normal().string(), " -> ",
+                         report.after.files[0].path.lexically_normal().string(), " ");
   }
   absl::StrAppend(&title, "(target ", report.target, report.provider.empty() ? "" : " on ", report.provider, ", ",
                   FormatSeconds(report.seconds), ")");
-  return absl::StrCat(Printable(title), "\n\n", Totals(report.before, report.after), "\n", Passes(report.passes),
-                      WhereItLoads(report));
+  std::string text = absl::StrCat(Printable(title), "\n\n", Totals(report.before, report.after), "\n",
+                                  Passes(report.passes), Notes(report.passes, all_notes));
+  const auto format_tally = [](std::string* out, const auto& entry) {
+    absl::StrAppend(out, entry.first, " ", entry.second.done, "/", entry.second.total);
+  };
+  for (const auto& [pass, tallies] : Tallies(report)) {
+    absl::StrAppend(&text, pass, ": ", absl::StrJoin(tallies, ", ", format_tally), "\n");
+  }
+  if (report.verification) {
+    const bool passed = report.verification->verdict == Verification::Verdict::kPassed;
+    absl::StrAppend(&text, passed ? FormatVerdict(*report.verification) : "NOT VERIFIED.", "\n");
+  }
+  return absl::StrCat(text, absl::StrJoin(WhereItLoads(report), "\n"), "\n");
 }
 
 std::string FormatDeclines(const Report& report) {
@@ -158,10 +180,14 @@ std::string FormatDeclines(const Report& report) {
   return text;
 }
 
-std::string FormatDefects(const Report& report) {
-  if (report.defects.empty()) return "";
-  std::string text = absl::StrCat("warning: the source has ", Plural(std::ssize(report.defects), "defect"),
-                                  " that no pass mended, so the result may not load or run:\n");
+std::string FormatWarnings(const Report& report) {
+  std::string text;
+  if (report.verification && report.verification->verdict != Verification::Verdict::kPassed) {
+    text = absl::StrCat("warning: ", FormatVerdict(*report.verification), "\n");
+  }
+  if (report.defects.empty()) return text;
+  absl::StrAppend(&text, "warning: the source has ", Plural(std::ssize(report.defects), "defect"),
+                  " that no pass mended, so the result may not load or run:\n");
   for (size_t i = 0; i < std::min(report.defects.size(), kMaxListed); ++i) {
     absl::StrAppend(&text, "  ", Printable(report.defects[i]), "\n");
   }

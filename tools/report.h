@@ -1,11 +1,15 @@
 // What one run of a pipeline did.
 #pragma once
 
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "passes/runner.h"
+#include "tools/block.h"
 #include "tools/stats.h"
+#include "tools/verify/verify.h"
 
 namespace ortopt {
 
@@ -17,6 +21,9 @@ struct Report {
   ModelStats after;
   std::vector<PassResult> passes;
   std::vector<std::string> defects;  // Those that the source came with and that no pass mended.
+  std::optional<Verification> verification;
+  Block block_before;  // Empty unless asked for.
+  Block block_after;
   double seconds = 0;
 };
 
@@ -31,9 +38,15 @@ struct DeclineGroup {
 // The largest group first. Of a pass that ran more than once, only the last run counts.
 std::vector<DeclineGroup> GroupDeclines(const Report& report);
 
-// For a terminal.
-std::string FormatSummary(const Report& report);
+// By pass, what its last run counted: "attention", 12 of 12.
+std::map<std::string, std::map<std::string, Tally>> Tallies(const Report& report);
+
+// Sentences on the runtimes that the result needs.
+std::vector<std::string> WhereItLoads(const Report& report);
+
+// For a terminal. Only the first notes of each pass are shown, unless `all_notes`.
+std::string FormatSummary(const Report& report, bool all_notes = false);
 std::string FormatDeclines(const Report& report);
-std::string FormatDefects(const Report& report);
+std::string FormatWarnings(const Report& report);
 
 }  // namespace ortopt
