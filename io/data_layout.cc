@@ -45,7 +45,8 @@ bool MustStayInline(const StoredTensor& stored) {
   if (small && (tensor.dtype() == DType::kInt64 || tensor.dtype() == DType::kInt32)) return true;
   return std::ranges::any_of(stored.value->uses(), [&](const Use& use) {
     const Op& op = use.node->op();
-    if (!op.domain.empty()) return small;  // A function or a contrib operator may read anything.
+    // What lies beyond an output, a function or a contrib operator is not known here.
+    if (!op.domain.empty()) return small;
     const int first = FirstShapeOperand(op.type);
     return first >= 0 && use.slot >= first;
   });

@@ -1,5 +1,6 @@
 #include "io/encode.h"
 
+#include <charconv>
 #include <cstring>
 #include <exception>
 #include <utility>
@@ -7,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/overload.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "graph/opaque.h"
 #include "io/names.h"
@@ -98,29 +100,48 @@ void AddEntry(std::string_view key, std::string_view value, onnx::TensorProto& p
   entry.set_value(value);
 }
 
-// ONNX's printer shows raw data only for some types, and its parser reads none.
-void PutInTypedField(const Tensor& tensor, const std::string& bytes, onnx::TensorProto& proto) {
-  const auto append = [&]<typename Stored>(Stored number, auto& field) {
-    for (size_t at = 0; at < bytes.size(); at += sizeof(Stored)) {
-      std::memcpy(&number, &bytes[at], sizeof(Stored));
-      field.Add(number);
-    }
-  };
-  switch (tensor.dtype()) {
-    case DType::kFloat:
-    case DType::kComplex64: return append(float{}, *proto.mutable_float_data());
-    case DType::kDouble:
-    case DType::kComplex128: return append(double{}, *proto.mutable_double_data());
-    case DType::kInt64: return append(int64_t{}, *proto.mutable_int64_data());
-    case DType::kUint64: return append(uint64_t{}, *proto.mutable_uint64_data());
-    case DType::kUint32: return append(uint32_t{}, *proto.mutable_uint64_data());
-    case DType::kInt32: return append(int32_t{}, *proto.mutable_int32_data());
-    case DType::kInt16: return append(int16_t{}, *proto.mutable_int32_data());
-    case DType::kInt8: return append(int8_t{}, *proto.mutable_int32_data());
-    default:
-      return BitWidth(tensor.dtype()) == 16 ? append(uint16_t{}, *proto.mutable_int32_data())
-                                            : append(uint8_t{}, *proto.mutable_int32_data());
+// ONNX's printer rounds floats and shows nothing of the narrow types. So the elements are handed to it as an entry of
+// external data, which it prints as it is. No string of the model can look like this, since its quotes are escaped.
+constexpr std::string_view kElementsKey = "ortopt.elements";
+constexpr std::string_view kElementsOpening = R"(["ortopt.elements": ")";
+constexpr std::string_view kElementsClosing = R"("])";
+
+template <typename Number>
+std::string ListAs(std::string_view bytes) {
+  std::string list;
+  for (size_t at = 0; at < bytes.size(); at += sizeof(Number)) {
+    Number number;
+    std::memcpy(&number, &bytes[at], sizeof(Number));
+    char digits[32];
+    list.append(at == 0 ? "" : ",").append(digits, std::to_chars(digits, std::end(digits), number).ptr);
   }
+  return list;
+}
+
+// As ONNX's parser reads them: the narrow floats as their bits, and the packed types byte by byte.
+std::string ListElements(DType dtype, std::string_view bytes) {
+  if (dtype == DType::kFloat || dtype == DType::kComplex64) return ListAs<float>(bytes);
+  if (dtype == DType::kDouble || dtype == DType::kComplex128) return ListAs<double>(bytes);
+  const bool is_signed = IsSignedInteger(dtype);
+  switch (BitWidth(dtype)) {
+    case 64: return is_signed ? ListAs<int64_t>(bytes) : ListAs<uint64_t>(bytes);
+    case 32: return is_signed ? ListAs<int32_t>(bytes) : ListAs<uint32_t>(bytes);
+    case 16: return is_signed ? ListAs<int16_t>(bytes) : ListAs<uint16_t>(bytes);
+    default: return is_signed ? ListAs<int8_t>(bytes) : ListAs<uint8_t>(bytes);
+  }
+}
+
+std::string UnwrapElements(std::string_view text) {
+  std::string result;
+  for (size_t opening = text.find(kElementsOpening); opening != text.npos; opening = text.find(kElementsOpening)) {
+    const size_t begin = opening + kElementsOpening.size();
+    const size_t end = text.find(kElementsClosing, begin);
+    if (end == text.npos) break;
+    const std::string_view before = text.substr(0, opening);
+    absl::StrAppend(&result, absl::StripTrailingAsciiWhitespace(before), " {", text.substr(begin, end - begin), "}");
+    text.remove_prefix(end + kElementsClosing.size());
+  }
+  return result.append(text);
 }
 
 }  // namespace
@@ -167,16 +188,18 @@ class EncodedModel::Encoder {
   absl::StatusOr<std::string> Print(int64_t max_tensor_bytes) {
     ABSL_RETURN_IF_ERROR(status_);
     for (size_t i = 0; i < tensors_.size(); ++i) {
-      if (tensors_[i].tensor->num_bytes() > max_tensor_bytes) {
-        tensor_protos_[i]->set_data_location(onnx::TensorProto::EXTERNAL);
-        AddEntry("location", "not shown", *tensor_protos_[i]);
+      const Tensor& tensor = *tensors_[i].tensor;
+      onnx::TensorProto& proto = *tensor_protos_[i];
+      proto.set_data_location(onnx::TensorProto::EXTERNAL);
+      if (tensor.num_bytes() > max_tensor_bytes) {
+        AddEntry("location", "not shown", proto);
         continue;
       }
-      ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadBytes(*tensors_[i].tensor));
-      PutInTypedField(*tensors_[i].tensor, bytes, *tensor_protos_[i]);
+      ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadBytes(tensor));
+      AddEntry(kElementsKey, ListElements(tensor.dtype(), bytes), proto);
     }
     try {
-      return onnx::ProtoToString(proto_);
+      return UnwrapElements(onnx::ProtoToString(proto_));
     } catch (const std::exception& error) {
       return absl::InvalidArgumentError(absl::StrCat("cannot print the model: ", error.what()));
     }

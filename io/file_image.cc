@@ -72,7 +72,7 @@ absl::Status CreateFile(const OutputFile& file) {
 // Each job opens its file, so that any number of files needs few descriptors.
 class JobRunner {
  public:
-  explicit JobRunner(const OutputFile& file) : file_(file) {}
+  JobRunner(const OutputFile& file, std::mutex& writing) : file_(file), writing_(writing) {}
 
   // Returns the number of bytes written.
   absl::StatusOr<int64_t> Run(const Job& job) {
@@ -87,6 +87,7 @@ class JobRunner {
 
  private:
   absl::Status Write(int64_t offset, std::span<const std::byte> bytes) {
+    const std::scoped_lock lock(writing_);
     while (!bytes.empty()) {
       const ssize_t count = pwrite(fd_.get(), bytes.data(), bytes.size(), offset);
       if (count < 0 && errno == EINTR) continue;
@@ -126,7 +127,10 @@ class JobRunner {
     const int64_t to = piece.offset + skipped;
     if (origin->data()) return Write(to, std::span(origin->data() + from, size));
 
-    ABSL_ASSIGN_OR_RETURN(written_bytes_, static_cast<const SourceFile*>(origin)->CopyTo(from, size, fd_.get(), to));
+    {
+      const std::scoped_lock lock(writing_);
+      ABSL_ASSIGN_OR_RETURN(written_bytes_, static_cast<const SourceFile*>(origin)->CopyTo(from, size, fd_.get(), to));
+    }
     while (written_bytes_ < size) {
       buffer_.resize(std::min(kBufferBytes, size - written_bytes_));
       ABSL_RETURN_IF_ERROR(origin->Read(from + written_bytes_, buffer_));
@@ -142,6 +146,8 @@ class JobRunner {
   }
 
   const OutputFile& file_;
+  // The kernel lets one thread at a time write to a file. The others would spin there, and slow it by half.
+  std::mutex& writing_;
   Descriptor fd_;
   int64_t written_bytes_ = 0;
   std::vector<std::byte> buffer_;
@@ -159,11 +165,14 @@ absl::Status WriteFiles(std::span<const OutputFile> files, const std::function<b
     for (const Piece& piece : file.image.pieces) total_bytes += piece.size;
   }
 
-  std::mutex mutex;
+  std::vector<std::mutex> file_mutexes(files.size());
+  std::mutex progress_mutex;
   int64_t done_bytes = 0;
   return ParallelFor(std::ssize(jobs), [&](int64_t index) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(const int64_t written_bytes, JobRunner(*jobs[index].file).Run(jobs[index]));
-    const std::scoped_lock lock(mutex);
+    const Job& job = jobs[index];
+    JobRunner runner(*job.file, file_mutexes[job.file - files.data()]);
+    ABSL_ASSIGN_OR_RETURN(const int64_t written_bytes, runner.Run(job));
+    const std::scoped_lock lock(progress_mutex);
     done_bytes += written_bytes;
     return !progress || progress(done_bytes, total_bytes) ? absl::OkStatus() : absl::CancelledError("cancelled");
   });
