@@ -58,8 +58,9 @@ Cases ZeroCases(Dim dim, const Assignment& given) {
   if (dim == 0) return std::vector{given};
   if (ProvedDifferent(dim, 0)) return std::vector<Assignment>{};
   if (const Atom* atom = dim.atom()) {
-    if (atom->kind == Atom::Kind::kMin || atom->kind == Atom::Kind::kBroadcast) return AnyIsZero(atom->operands, given);
-    return std::vector{With(given, dim, 0)};
+    const bool is_an_operand = atom->kind == Atom::Kind::kMin || atom->kind == Atom::Kind::kBroadcast;
+    const Cases cases = is_an_operand ? AnyIsZero(atom->operands, given) : std::nullopt;
+    return cases ? cases : std::vector{With(given, dim, 0)};
   }
   if (const Dim shifted = dim - dim.offset(); shifted.atom()) {
     const std::optional<int64_t> value = (shifted - dim).constant();

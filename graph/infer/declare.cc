@@ -32,20 +32,32 @@ class Declarer {
     return value.dtype() == DType::kUnknown || (!value.producer()->known() && !value.shape());
   }
 
-  void Reserve(const Declaration* declared) {
+  // `shape` is what the declaration is proved to describe, if anything.
+  void Reserve(const Declaration* declared, const std::optional<Shape>& shape = std::nullopt) {
     if (!declared || !declared->shape) return;
-    for (const DeclaredDim& dim : *declared->shape) taken_.insert(dim.name);
+    const bool proved = shape && shape->size() == declared->shape->size();
+    for (size_t axis = 0; axis < declared->shape->size(); ++axis) {
+      const std::optional<Dim> meaning = proved ? std::optional((*shape)[axis]) : std::nullopt;
+      const auto [entry, is_new] = meanings_.emplace((*declared->shape)[axis].name, meaning);
+      if (entry->second != meaning) entry->second.reset();
+    }
   }
 
   void ReserveKeptNames(const Graph& graph) {
-    for (const Value* input : graph.inputs()) Reserve(input->declared.get());
-    for (const OutputPort& port : graph.output_ports) Reserve(&port.declared);
+    for (const Value* input : graph.inputs()) Reserve(input->declared.get(), input->shape());
+    for (size_t slot = 0; slot < graph.output_ports.size(); ++slot) {
+      const Value* output = graph.sink().input(slot);
+      Reserve(&graph.output_ports[slot].declared, output ? output->shape() : kNoShape);
+    }
     for (const Node& node : graph.nodes()) {
       for (const Value* value : node.outputs()) {
         if (value && KeepsDeclaration(*value)) Reserve(value->declared.get());
       }
     }
   }
+
+  // A name that the model has may be used again for the same size, so that a second run chooses the same names.
+  bool Claim(const std::string& name, Dim dim) { return meanings_.emplace(name, dim).first->second == dim; }
 
   bool IsFromInputs(Dim dim) const {
     return std::ranges::all_of(SymbolsOf(dim), [&](Dim symbol) { return state_.input_symbols.contains(symbol); });
@@ -59,7 +71,7 @@ class Declarer {
       if (std::ranges::none_of(SymbolsOf(dim), [](Dim symbol) { return symbol.atom()->name.empty(); })) {
         name = dim.ToString();
       }
-      while (name.empty() || name.size() > kMaxComposedName || !taken_.insert(name).second) {
+      while (name.empty() || name.size() > kMaxComposedName || !Claim(name, dim)) {
         name = absl::StrCat("dim_", num_numbered_++);
       }
     }
@@ -152,7 +164,7 @@ class Declarer {
   Model& model_;
   InferenceState& state_;
   absl::flat_hash_map<std::string, Dim> input_symbols_;
-  absl::flat_hash_set<std::string> taken_;
+  absl::flat_hash_map<std::string, std::optional<Dim>> meanings_;  // Of each name that is taken.
   absl::flat_hash_map<Dim, std::string> names_;
   absl::flat_hash_map<std::pair<DType, std::optional<Shape>>, std::shared_ptr<const Declaration>> shared_;
   int num_numbered_ = 0;

@@ -41,7 +41,46 @@ void DropSymbolicSizes(onnx::TypeProto& type) {
   }
 }
 
-// A symbolic size goes by its index in `symbols`.
+std::optional<onnx::TensorProto> SmallData(const Facts& facts) {
+  TensorPtr tensor = facts.constant;
+  if (!tensor && facts.contents && facts.shape) {
+    const std::optional<Ints> dims = ConstantInts(*facts.shape), values = ConstantInts(*facts.contents);
+    if (dims && values) tensor = TensorFromInts(facts.dtype, *dims, *values);
+  }
+  if (!tensor || tensor->strings() || tensor->num_elements() > Facts::kMaxContents) return std::nullopt;
+  const absl::StatusOr<std::string> bytes = ReadBytes(*tensor);
+  if (!bytes.ok()) return std::nullopt;
+  onnx::TensorProto proto;
+  proto.set_data_type(static_cast<int>(tensor->dtype()));
+  proto.mutable_dims()->Assign(tensor->dims().begin(), tensor->dims().end());
+  proto.set_raw_data(*bytes);
+  return proto;
+}
+
+void SetOutput(Inference& ctx, int slot, onnx::TypeProto& type, const std::vector<Dim>& symbols) {
+  Facts& facts = ctx.out(slot);
+  if (type.value_case() == onnx::TypeProto::VALUE_NOT_SET) return;
+  if (!type.has_tensor_type()) {
+    DropSymbolicSizes(type);
+    facts = {.container = type.SerializeAsString()};
+    return;
+  }
+  const onnx::TypeProto::Tensor& tensor = type.tensor_type();
+  if (tensor.elem_type() > 0 && tensor.elem_type() <= UINT8_MAX) facts.dtype = static_cast<DType>(tensor.elem_type());
+  if (!tensor.has_shape()) return;
+  Shape& shape = facts.shape.emplace();
+  for (const onnx::TensorShapeProto::Dimension& dim : tensor.shape().dim()) {
+    if (size_t index = 0; absl::SimpleAtoi(dim.dim_param(), &index) && index < symbols.size()) {
+      shape.push_back(symbols[index]);
+    } else {
+      const bool fixed = dim.has_dim_value() && dim.dim_value() >= 0;
+      shape.push_back(fixed ? dim.dim_value() : ctx.Fresh(static_cast<int>(shape.size()), slot));
+    }
+  }
+}
+
+}  // namespace
+
 onnx::TypeProto ToProto(const Facts& facts, std::vector<Dim>& symbols) {
   onnx::TypeProto type;
   if (!facts.container.empty()) {
@@ -62,23 +101,6 @@ onnx::TypeProto ToProto(const Facts& facts, std::vector<Dim>& symbols) {
   return type;
 }
 
-std::optional<onnx::TensorProto> SmallData(const Facts& facts) {
-  TensorPtr tensor = facts.constant;
-  if (!tensor && facts.contents && facts.shape) {
-    const std::optional<Ints> dims = ConstantInts(*facts.shape), values = ConstantInts(*facts.contents);
-    if (dims && values) tensor = TensorFromInts(facts.dtype, *dims, *values);
-  }
-  if (!tensor || tensor->strings() || tensor->num_elements() > Facts::kMaxContents) return std::nullopt;
-  const absl::StatusOr<std::string> bytes = ReadBytes(*tensor);
-  if (!bytes.ok()) return std::nullopt;
-  onnx::TensorProto proto;
-  proto.set_data_type(static_cast<int>(tensor->dtype()));
-  proto.mutable_dims()->Assign(tensor->dims().begin(), tensor->dims().end());
-  proto.set_raw_data(*bytes);
-  return proto;
-}
-
-// Returns whether the attribute is of a kind that can be handed over.
 bool AddAttribute(const Attribute& attribute, onnx::NodeProto& node) {
   onnx::AttributeProto& proto = *node.add_attribute();
   proto.set_name(attribute.name);
@@ -109,30 +131,6 @@ bool AddAttribute(const Attribute& attribute, onnx::NodeProto& node) {
   }
   return true;
 }
-
-void SetOutput(Inference& ctx, int slot, onnx::TypeProto& type, const std::vector<Dim>& symbols) {
-  Facts& facts = ctx.out(slot);
-  if (type.value_case() == onnx::TypeProto::VALUE_NOT_SET) return;
-  if (!type.has_tensor_type()) {
-    DropSymbolicSizes(type);
-    facts = {.container = type.SerializeAsString()};
-    return;
-  }
-  const onnx::TypeProto::Tensor& tensor = type.tensor_type();
-  if (tensor.elem_type() > 0 && tensor.elem_type() <= UINT8_MAX) facts.dtype = static_cast<DType>(tensor.elem_type());
-  if (!tensor.has_shape()) return;
-  Shape& shape = facts.shape.emplace();
-  for (const onnx::TensorShapeProto::Dimension& dim : tensor.shape().dim()) {
-    if (size_t index = 0; absl::SimpleAtoi(dim.dim_param(), &index) && index < symbols.size()) {
-      shape.push_back(symbols[index]);
-    } else {
-      const bool fixed = dim.has_dim_value() && dim.dim_value() >= 0;
-      shape.push_back(fixed ? dim.dim_value() : ctx.Fresh(static_cast<int>(shape.size()), slot));
-    }
-  }
-}
-
-}  // namespace
 
 void InferWithOnnx(Inference& ctx) {
   const Op& op = ctx.node.op();
