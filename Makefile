@@ -31,7 +31,7 @@ demo: build $(RUNTIME_ENV)
 
 test: test-unit test-e2e lint
 
-test-unit: build/build.ninja
+test-unit: build/build.ninja $(RUNTIME_ENV)
 	$(build_target) ortopt_tests
 	build/bin/ortopt_tests
 

@@ -3,8 +3,10 @@
 import statistics
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from bench.generation import bind_shared_cache, llm_result
 from bench.peers import OPTIMIZERS
 from bench.report import print_table, progress, ratio
 from bench.results import Result, ortopt_result, peer_result
@@ -15,7 +17,7 @@ from models.feeds import Step, feeds_from_declarations
 from models.runtime import open_session
 
 ROUNDS = 9
-SOURCE = "plain export"
+SOURCE, LLM = "plain export", "ortopt llm"
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,14 @@ class Workload:
     model: str
     steps: dict[str, Step]
     sizes: dict[str, int] = field(default_factory=dict)
+    with_llm: bool = False
 
 
 WORKLOADS = (
     Workload("minilm", {"128 tokens": Step(1, 128)}),
     Workload("resnet-50", {"one image": Step(1, 1)}, {"num_channels": 3, "height": 224, "width": 224}),
     Workload("gpt2", {"prefill 128": Step(1, 128), "decode, 512 cached": Step(1, 1, past=512)}),
-    Workload("smollm2", {"prefill 128": Step(1, 128), "decode, 4,096 cached": Step(1, 1, past=4096)}),
+    Workload("smollm2", {"prefill 128": Step(1, 128), "decode, 4,096 cached": Step(1, 1, past=4096)}, with_llm=True),
 )
 
 
@@ -42,11 +45,15 @@ def _time_models(models: dict[str, Path], feeds: list[Arrays]) -> dict[str, list
         sessions[name] = open_session(model, optimize=True)
         seconds[name] = [time.perf_counter() - start]
     for feed in feeds:
+        steps = {
+            name: bind_shared_cache(session, feed) if name == LLM else partial(session.run, None, feed)
+            for name, session in sessions.items()
+        }
         runs: dict[str, list[float]] = {name: [] for name in models}
         for _ in range(1 + ROUNDS):  # In turns, so that a drift in the machine's speed hits all alike.
-            for name, session in sessions.items():
+            for name, step in steps.items():
                 start = time.perf_counter()
-                session.run(None, feed)
+                step()
                 runs[name].append(time.perf_counter() - start)
         for name in models:
             seconds[name].append(statistics.median(runs[name][1:]))  # The first run allocates.
@@ -55,7 +62,10 @@ def _time_models(models: dict[str, Path], feeds: list[Arrays]) -> dict[str, list
 
 def _compare(workload: Workload, settings: Settings) -> None:
     case = fetch(workload.model)
-    results = {"ortopt": ortopt_result(case, settings.scratch / "latency.onnx"), SOURCE: Result(case.model, "")}
+    results = {"ortopt": ortopt_result(case, settings.scratch / "latency.onnx")}
+    if workload.with_llm:
+        results[LLM] = llm_result(case, settings.scratch / "llm.onnx")
+    results[SOURCE] = Result(case.model, "")
     results |= {peer: peer_result(peer, case) for peer in (*OPTIMIZERS, "onnxscript-for-ort")}
     progress(f"running {case.name}")
     feeds = feeds_from_declarations(case.model, list(workload.steps.values()), workload.sizes)

@@ -35,6 +35,8 @@ def ort_offline(source: Path, result: Path) -> None:
 
 
 def ort_transformers(source: Path, result: Path) -> None:
+    # It needs PyTorch, whose C++ runtime is newer than the system's and so must be loaded before ONNX Runtime's.
+    import torch  # noqa: F401, I001
     from onnxruntime.transformers.optimizer import optimize_model
 
     hints = json.loads(source.with_name("case.json").read_text()).get("peer", {})
@@ -113,4 +115,7 @@ SIMPLIFIERS = ("onnxsim", "onnxslim", "onnxscript")
 OPTIMIZERS = ("ort-offline", "ort-transformers", *SIMPLIFIERS)
 
 if __name__ == "__main__":
+    if sys.argv[1] != "ort-transformers":
+        # onnxsim imports PyTorch if it can. It is here for the exporters, and must not count against a peer.
+        sys.modules["torch"] = None  # type: ignore[assignment]
     PEERS[sys.argv[1]].run(Path(sys.argv[2]), Path(sys.argv[3]))
