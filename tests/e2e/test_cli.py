@@ -18,12 +18,17 @@ HEADER = '<ir_version: 8, opset_import: ["" : 17]>'
 RELU = HEADER + "g (float[N] x) => (float[N] y) { same = Identity(x) y = Relu(same) }"
 NEARLY_GELU = """
     <ir_version: 8, opset_import: ["" : 17]>
-    g (float[N,8] x) => (float[1,N,8] y) <float[1,1,1] half = {0.5}, float one = {1.0}, float root2 = {1.4142135}> {
+    g (float[N,8] x) => (float[N,8] y) <float half = {0.5}, float one = {1.0}, float root2 = {1.41}> {
         scaled = Div(x, root2)
         e = Erf(scaled)
         gate = Add(e, one)
         gated = Mul(gate, x)
         y = Mul(gated, half)
+    }"""
+ENDLESS = """
+    <ir_version: 8, opset_import: ["" : 17]>
+    g (float x) => (float y) <int64 trips = {1000000000000}, bool go = {1}> {
+        y = Loop(trips, go, x) <body = b (int64 i, bool c, float v) => (bool d, float w) { d = Identity(c) w = Sin(v) }>
     }"""
 HOSTILE = '<script>document.title="owned"</script><img src=x>\x1b[2J"&'
 
@@ -132,7 +137,7 @@ def test_the_schema_accepts_the_presets_and_the_manual_and_rejects_a_typo(tmp_pa
 @pytest.fixture
 def hostile(tmp_path):
     """A model whose names are markup and terminal commands, and where a fusion is declined."""
-    model = onnx.parser.parse_model(NEARLY_GELU.replace("{0.5}", "{0.51}"))
+    model = onnx.parser.parse_model(NEARLY_GELU)
     for index, node in enumerate(model.graph.node):
         node.name = f"{HOSTILE}{index}"
     model.graph.node.append(onnx.helper.make_node(HOSTILE, ["y"], [HOSTILE], domain="custom"))
@@ -181,12 +186,7 @@ def test_the_page_shows_names_as_text_in_a_browser(hostile, tmp_path):
 
 
 def test_ctrl_c_during_long_work_cleans_up_and_progress_shows_on_a_terminal(tmp_path):
-    endless = """
-        <ir_version: 8, opset_import: ["" : 17]>
-        g (float x) => (float y) <int64 trips = {1000000000000}, bool go = {1}> {
-            y = Loop<body = b (int64 i, bool c, float v) => (bool d, float w) { d = Identity(c) w = Sin(v) }>(trips, go, x)
-        }"""
-    source, scratch = save_model(tmp_path, endless), tmp_path / "scratch"
+    source, scratch = save_model(tmp_path, ENDLESS), tmp_path / "scratch"
     scratch.mkdir()
     terminal, screen = pty.openpty()
     command = [ORTOPT, source, "-o", tmp_path / "out.onnx", "--verify", "--timeout", "60"]

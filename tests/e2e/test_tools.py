@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 from harness import NEWEST, OLDEST, RunError, normal, optimize, ortopt, save_model
+from test_cli import ENDLESS
 
 
 def text(graph, ir=8, opset=17):
@@ -145,15 +146,9 @@ def test_a_source_that_cannot_run_is_not_verified(tmp_path, graph, words):
     assert words in done.stderr
 
 
-def test_a_crash_of_the_runtime_is_reported(tmp_path):
-    graph = "(float[1,2,8] x) => (float[1,2,8] y) { y = com.microsoft.Attention<num_heads = 2>(x, w) }"
-    source = save_model(tmp_path, text(graph), {"w": normal(8, 24)})
-    try:
-        NEWEST.run(source, {"x": normal(1, 2, 8)})
-    except RunError:
-        assert as_json("verify", source, source, status=1)["verdict"] == "not verified"
-    else:
-        pytest.skip("this release runs Attention without a bias")
+def test_a_runtime_that_never_answers_is_stopped(tmp_path):
+    source = save_model(tmp_path, ENDLESS)
+    assert "no answer in 1 s" in as_json("verify", source, source, "--timeout", 1, status=1)["reason"]
 
 
 def test_inspect_finds_the_architecture_before_and_after_fusing(gpt2_tiny):
