@@ -49,6 +49,16 @@ file(CONFIGURE OUTPUT generated/presets.inc CONTENT "@presets@" @ONLY)
 set_source_files_properties(passes/pipeline.cc PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/generated)
 set_source_files_properties(tools/version.cc PROPERTIES COMPILE_DEFINITIONS ORTOPT_VERSION="${PROJECT_VERSION}")
 
+# The schemas that libonnx declares, so that each can be built alone instead of all at once.
+find_path(ONNX_DEFS_DIR operator_sets.h PATH_SUFFIXES onnx/defs REQUIRED)
+foreach(header operator_sets.h operator_sets_ml.h)
+  file(STRINGS ${ONNX_DEFS_DIR}/${header} lines REGEX "^class ONNX_OPERATOR_SET_SCHEMA_CLASS_NAME")
+  string(REGEX REPLACE "class [A-Z_]+(\\([^)]*\\))[\\;]*" "ORTOPT_SCHEMA\\1\n" lines "${lines}")
+  string(APPEND schemas "${lines}")
+endforeach()
+file(CONFIGURE OUTPUT generated/onnx_schemas.inc CONTENT "@schemas@" @ONLY)
+set_source_files_properties(graph/onnx_schema.cc PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_BINARY_DIR}/generated)
+
 add_executable(ortopt ${cli_sources})
 target_link_libraries(ortopt PRIVATE ortopt_core CLI11::CLI11)
 
