@@ -134,15 +134,21 @@ void DeclareOutputDims(Model& model) {
 }
 
 // An exporter that saw a fixed size may have written it into constants, which freeing the input does not change.
-void NoteFixedReshapes(const Model& model, PassReport& report) {
+std::optional<std::string> WhatStaysFixed(const Model& model) {
+  for (const Value* input : model.graph().inputs()) {
+    for (size_t axis = 0; input->shape() && input->declared->shape && axis < input->shape()->size(); ++axis) {
+      const Dim dim = (*input->shape())[axis];
+      if (!dim.is_constant() || IsFixed((*input->declared->shape)[axis])) continue;
+      return absl::StrFormat("the operators need axis %d of input '%s' to be %d", axis, input->name, dim.offset());
+    }
+  }
+  const auto is_fixed = [](const Value* value) { return ElementCount(*value->shape()).is_constant(); };
   for (const Node& node : model.graph().nodes()) {
     if (!node.Is("Reshape") || !node.input(0)->shape() || !node.output()->shape()) continue;
-    if (!ElementCount(*node.output()->shape()).is_constant() || ElementCount(*node.input(0)->shape()).is_constant())
-      continue;
-    report.notes.push_back(absl::StrCat(node.Describe(), " has the fixed shape ", ToString(*node.output()->shape()),
-                                        ", so other input sizes may fail there; export the model with dynamic axes"));
-    return;
+    if (!is_fixed(node.output()) || is_fixed(node.input(0))) continue;
+    return absl::StrCat(node.Describe(), " has the fixed shape ", ToString(*node.output()->shape()));
   }
+  return std::nullopt;
 }
 
 absl::StatusOr<TensorPtr> UniformTensor(const Value& input, double number) {
@@ -219,7 +225,9 @@ absl::Status SetShapes::Run(Model& model, const Options& options, PassContext& c
   }
   if (widened) ForgetDeclaredDims(model);
   ABSL_RETURN_IF_ERROR(InferAgain(model));
-  if (widened) NoteFixedReshapes(model, context.report);
+  if (const std::optional<std::string> fixed = widened ? WhatStaysFixed(model) : std::nullopt) {
+    context.report.notes.push_back(*fixed + ", so other sizes fail; export the model with dynamic axes");
+  }
   DeclareOutputDims(model);
   return absl::OkStatus();
 }

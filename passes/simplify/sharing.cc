@@ -164,7 +164,7 @@ std::vector<Rule> SharingRules() {
     return shared ? Outcome::kRewritten : Outcome::kNoMatch;
   };
   return {
-      {"equal-constants", {}, share_constants},
+      {std::string(kEqualConstants), {}, share_constants},
       {"common-subexpression", {}, std::bind_front(&ExpressionTable::Merge, std::make_shared<ExpressionTable>())},
   };
 }

@@ -1,11 +1,14 @@
 // Stores each constant once, and computes each expression once.
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "passes/rewriter.h"
 
 namespace ortopt {
+
+inline constexpr std::string_view kEqualConstants = "equal-constants";
 
 // Turns Constant nodes, and the initializers of subgraphs, into initializers of the main graph. Returns how many.
 int LiftConstants(Model& model);

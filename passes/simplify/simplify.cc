@@ -5,6 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "graph/infer.h"
+#include "passes/dead_code.h"
 #include "passes/inline.h"
 #include "passes/registry.h"
 #include "passes/simplify/fold_affine.h"
@@ -86,6 +87,16 @@ void InlineLocalFunctions(Model& model, PassReport& report) {
   }
 }
 
+// Rules do not visit graph outputs or unknown operators, so a constant that only those read is shared afterwards.
+int ShareUnvisitedConstants(Model& model) {
+  const auto is_unvisited = [](const Value* value) {
+    return value->constant() && std::ranges::none_of(value->uses(), [](const Use& use) { return use.node->understood(); });
+  };
+  const int shared = std::ranges::any_of(model.graph().initializers(), is_unvisited) ? ShareConstants(model) : 0;
+  if (shared > 0) RemoveDeadCode(model);
+  return shared;
+}
+
 struct Simplify {
   struct Options {
     std::vector<std::string> skip;
@@ -121,6 +132,7 @@ struct Simplify {
     std::erase_if(rules, [&](const Rule& rule) { return is_skipped(rule.name); });
     ABSL_RETURN_IF_ERROR(ApplyRules(model, rules, context));
 
+    if (!is_skipped(kEqualConstants)) Count(report, kEqualConstants, ShareUnvisitedConstants(model));
     Count(report, "unused-functions", RemoveUnusedFunctions(model));
     Count(report, "unused-opsets", RemoveUnusedOpsets(model));
     AdviseFreezing(model, report);

@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "graph/parallel.h"
 #include "passes/match.h"
 #include "passes/simplify/sharing.h"
 
@@ -50,36 +51,35 @@ bool AreTransposes(const Word* a, const Word* b, int64_t rows, int64_t columns) 
   return difference == 0;
 }
 
-// Compares a band of `a`'s rows at a time.
+// Compares `count` rows of `a`, from `first` on, with those columns of `b`.
 template <typename Word>
-bool AreTransposes(const Tensor& a, const Tensor& b) {
-  constexpr int64_t kSize = sizeof(Word);
+bool BandsAgree(const Tensor& a, const Tensor& b, int64_t first, int64_t count) {
   const int64_t rows = a.dims()[0];
   const int64_t columns = a.dims()[1];
-  // An odd height keeps the columns of a band from falling into the same cache sets.
-  const int64_t height = std::min(kBandBytes / (columns * kSize) | 1, rows);
-  std::vector<Word> band_a(height * columns);
-  std::vector<Word> band_b(height * columns);
-  const auto read = [](const Tensor& from, int64_t first, std::span<Word> out) {
-    return from.Read(first * kSize, std::as_writable_bytes(out)).ok();
+  const auto words = std::make_unique_for_overwrite<Word[]>(2 * count * columns);
+  Word* band_a = words.get();
+  Word* band_b = band_a + count * columns;
+  const auto read = [](const Tensor& from, int64_t at, Word* out, int64_t size) {
+    return from.Read(at * static_cast<int64_t>(sizeof(Word)), std::as_writable_bytes(std::span(out, size))).ok();
   };
-  for (int64_t first = 0; first < rows; first += height) {
-    const int64_t count = std::min(height, rows - first);
-    if (!read(a, first * columns, std::span(band_a).first(count * columns))) return false;
-    for (int64_t column = 0; column < columns; ++column) {
-      if (!read(b, column * rows + first, std::span(band_b).subspan(column * count, count))) return false;
-    }
-    if (!AreTransposes(band_a.data(), band_b.data(), count, columns)) return false;
+  for (int64_t column = 0; column < columns; ++column) {
+    if (!read(b, column * rows + first, band_b + column * count, count)) return false;
   }
-  return true;
+  return read(a, first * columns, band_a, count * columns) && AreTransposes(band_a, band_b, count, columns);
 }
 
 bool AreTransposes(const Tensor& a, const Tensor& b) {
   if (a.dims()[0] < a.dims()[1]) return AreTransposes(b, a);  // Short rows bound the band.
-  const int bits = BitWidth(a.dtype());
-  return bits == 16   ? AreTransposes<uint16_t>(a, b)
-         : bits == 32 ? AreTransposes<uint32_t>(a, b)
-                      : AreTransposes<uint64_t>(a, b);
+  const int64_t size = BitWidth(a.dtype()) / 8;
+  const auto bands_agree = size == 2 ? BandsAgree<uint16_t> : size == 4 ? BandsAgree<uint32_t> : BandsAgree<uint64_t>;
+  const int64_t rows = a.dims()[0];
+  // An odd height keeps the columns of a band from falling into the same cache sets.
+  const int64_t height = kBandBytes / (a.dims()[1] * size) | 1;
+  const auto compare = [&](int64_t band) {
+    const int64_t first = band * height;
+    return bands_agree(a, b, first, std::min(height, rows - first)) ? absl::OkStatus() : absl::CancelledError();
+  };
+  return ParallelFor((rows + height - 1) / height, compare).ok();
 }
 
 // The operator that can do the reader's work on the transposed weight; empty if there is none.
