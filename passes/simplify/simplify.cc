@@ -90,7 +90,8 @@ void InlineLocalFunctions(Model& model, PassReport& report) {
 // Rules do not visit graph outputs or unknown operators, so a constant that only those read is shared afterwards.
 int ShareUnvisitedConstants(Model& model) {
   const auto is_unvisited = [](const Value* value) {
-    return value->constant() && std::ranges::none_of(value->uses(), [](const Use& use) { return use.node->understood(); });
+    return value->constant() &&
+           std::ranges::none_of(value->uses(), [](const Use& use) { return use.node->understood(); });
   };
   const int shared = std::ranges::any_of(model.graph().initializers(), is_unvisited) ? ShareConstants(model) : 0;
   if (shared > 0) RemoveDeadCode(model);

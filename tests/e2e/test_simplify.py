@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+
 from harness import NEWEST, assert_same_outputs, count_operators, normal, optimize, ortopt, random_feed, save_model
 
 HEADER = '<ir_version: 9, opset_import: ["" : 18, "local" : 1]>'
@@ -49,7 +50,8 @@ FAMILIES = {
                                      => (bool again, float[] s2, float[] t2, float[] u2) {
             again = Identity(go)  s2 = Add(s, t)  t2 = Identity(t)  u2 = Sin(u) }>(k3, yes, a, x, x)
         k = ReduceMean<keepdims = 0>(rows)
-        y = If<then_branch = t () => (float[] u) { u = Mul(r, k) }, else_branch = e () => (float[] v) { v = Cos(r) }>(yes)
+        y = If<then_branch = t () => (float[] u) { u = Mul(r, k) },
+               else_branch = e () => (float[] v) { v = Cos(r) }>(yes)
         """,
         {"If", "Sin", "Cos"},
     ),

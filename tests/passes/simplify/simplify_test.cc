@@ -46,6 +46,12 @@ TEST_CASE("Constants end up in the main graph, once") {
   CHECK(run.model->opsets().size() == 1);
 }
 
+TEST_CASE("Constants that only unknown operators read are shared too") {
+  const TestRun run = RunPass("simplify", Text(R"((float[2] x) => (y) <float[2] a = {1,2}, float[2] b = {1,2}> {
+    t = local.Op(x, a)  y = local.Op(t, b) })"));
+  CHECK(run.model->graph().initializers().size() == 1);
+}
+
 TEST_CASE("A rule can be skipped by name") {
   const std::string text = Text("(float[2] x) => (float[2] y) { t = Identity(x)  y = Tanh(t) }");
   CHECK(CountOps(*RunPass("simplify", text).model, "Identity") == 0);
@@ -164,7 +170,11 @@ TEST_CASE("set-shapes frees a dimension, and says where the model still fixes it
 
   const TestRun stuck =
       RunPass(kFree, Text("(float[1,4] x) => (float[2,2] y) <int64[2] s = {2,2}> { y = Reshape(x, s) }"));
-  CHECK_THAT(absl::StrJoin(stuck.notes, "\n"), ContainsSubstring("fixed shape [2, 2]"));
+  CHECK_THAT(absl::StrJoin(stuck.notes, "\n"), ContainsSubstring("axis 0 of input 'x' to be 1"));
+
+  const TestRun both = RunPass(R"({"pass": "set-shapes", "inputs": {"x": ["h", "w"]}})",
+                               Text("(float[1,4] x) => (float[2,2] y) <int64[2] s = {2,2}> { y = Reshape(x, s) }"));
+  CHECK_THAT(absl::StrJoin(both.notes, "\n"), ContainsSubstring("fixed shape [2, 2]"));
 }
 
 TEST_CASE("set-shapes refuses what does not fit the model") {
