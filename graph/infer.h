@@ -1,6 +1,7 @@
 // Type and symbolic shape inference, and validation on top of it.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,8 @@ namespace ortopt {
 // Infers everything afresh from the main graph's declared inputs, and learns which dimensions are forced to be equal.
 // A contradiction is a defect that the model came with: it is recorded, and inference carries on past it.
 // Call this after loading, and after changing an input's declaration.
-void InferModel(Model& model);
+// Sizes in `non_zero` are taken never to be 0, until the next call.
+void InferModel(Model& model, std::span<const Dim> non_zero = {});
 
 // Infers one node from its inputs' facts, with the stale nodes of its subgraphs. Sets or clears its defect, and
 // returns it. The readers of outputs whose facts changed become stale.

@@ -250,7 +250,6 @@ void AddElementwiseRules(ShapeRules& rules) {
              "LpNormalization",
              "MeanVarianceNormalization",
              "Mish",
-             "PRelu",
              "Reciprocal",
              "RegexFullMatch",
              "ReverseSequence",
@@ -280,7 +279,8 @@ void AddElementwiseRules(ShapeRules& rules) {
              "com.microsoft.QLinearSigmoid", "com.microsoft.QLinearSoftmax", "com.microsoft.QuickGelu",
              "com.microsoft.Trilu", "com.microsoft.Inverse"},
             LikeFirstInput);
-  rules.Add({"BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Mean", "Pow", "StringConcat", "Sum"}, BroadcastAll);
+  rules.Add({"BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Mean", "Pow", "PRelu", "StringConcat", "Sum"},
+            BroadcastAll);
   rules.Add({"com.microsoft.QLinearAdd", "com.microsoft.QLinearMul"},
             [](Inference& ctx) { BroadcastInputs(ctx, {{0, 3}}); });
   rules.Add({"com.microsoft.QLinearWhere"}, [](Inference& ctx) { BroadcastInputs(ctx, {{0, 1, 4}}); });

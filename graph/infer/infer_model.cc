@@ -84,13 +84,13 @@ const Graph* FindRejectingGraph(Model& model, const InferenceState::Assumption& 
   return rejecting;
 }
 
-// Replaces the constraints by the assumptions that hold.
-void TestAssumptions(Model& model) {
+// Replaces the constraints by the given ones and the assumptions that hold.
+void TestAssumptions(Model& model, const Constraints& given) {
   InferenceState& state = StateOf(model);
   const std::vector<InferenceState::Assumption> assumptions = std::exchange(state.assumptions, {});
   const auto source_defects = model.defects;
   // What was learned meanwhile cannot help to prove them.
-  state.constraints.clear();
+  state.constraints = {{&model.graph(), given}};
   for (const InferenceState::Assumption& assumption : assumptions) {
     const auto excludes = [&](const Graph& graph) { return state.constraints[&graph].Excludes(assumption.sizes); };
     if (excludes(model.graph()) || excludes(*assumption.graph)) continue;
@@ -102,13 +102,18 @@ void TestAssumptions(Model& model) {
 
 }  // namespace
 
-void InferModel(Model& model) {
+void InferModel(Model& model, std::span<const Dim> non_zero) {
   InferenceState& state = StateOf(model) = {};
+  Constraints given;
+  for (const Dim size : non_zero) {
+    if (size.atom()) given.AddImpossible({{size, 0}});
+  }
+  state.constraints[&model.graph()] = given;
   state.assuming = true;
   bool outdated = Sweep(model, /*learn=*/true);
   state.assuming = false;
   if (!state.assumptions.empty()) {
-    TestAssumptions(model);
+    TestAssumptions(model, given);
     outdated = true;
   }
   for (int sweep = 1; outdated; ++sweep) outdated = Sweep(model, /*learn=*/sweep <= kMaxLearningSweeps);

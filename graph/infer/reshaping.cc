@@ -79,7 +79,8 @@ void MatchElementCount(Inference& ctx, const ReshapeOperands& reshape, Shape& ou
   const int axis = reshape.inferred_axis;
   const Dim given = ElementCount(output);  // With 1 in place of the -1.
   if (axis >= 0) {
-    ctx.RequireNonZero(given, "the product of the sizes beside -1");
+    // With allowzero, newer runtimes accept a 0 beside the -1, and divide the sizes that are not 0.
+    if (!reshape.allow_zero) ctx.RequireNonZero(given, "the product of the sizes beside -1");
     output[axis] = ctx.Fresh(axis);
   }
   if (!reshape.input || (axis >= 0 && given == 0)) return;

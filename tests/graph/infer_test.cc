@@ -133,6 +133,14 @@ TEST_CASE("A Reshape's target is its shape only where a 0 cannot copy another si
   });
 }
 
+TEST_CASE("A size that the caller rules out as 0 stays so until the next inference") {
+  const auto model = Build("float[A,B,8] x", "s = Shape(x) f = Flatten<axis = 2>(x) y = Reshape(f, s)");
+  InferModel(*model, {{model->dims.Named("A")}});
+  CHECK(Show(Find(*model, "y")) == "float[A,B,8]");
+  InferModel(*model);
+  CHECK(Show(Find(*model, "y")) == "float[A,?,8]");
+}
+
 TEST_CASE("Sizes are equal where an operator forces it, which a broadcast does not") {
   CheckFactsOfY({
       {"float[A,K] x, float[8,3] w", "y = Identity(x) p = MatMul(x, w) q = Neg(p)", "float[A,8]"},

@@ -1,0 +1,1 @@
+"""Differential testing on generated graphs. Run `python -m tests.soak --help`."""

@@ -1,0 +1,70 @@
+"""Makes a failing case smaller while it fails in the same way."""
+
+import copy
+from collections.abc import Iterator
+
+import numpy as np
+import onnx
+
+from models.runtime import RunError
+from tests.soak.builder import Feed, declare
+from tests.soak.generate import feeds_for, prune
+from tests.soak.oracle import Checker, FindingError
+
+Case = tuple[onnx.ModelProto, list[Feed]]
+
+
+def _pruned(model: onnx.ModelProto, feeds: list[Feed]) -> Case:
+    prune(model)
+    return model, feeds_for(model, feeds)
+
+
+def _shape_over_feeds(model: onnx.ModelProto, feeds: list[Feed], arrays: list[np.ndarray]) -> list[int | str | None]:
+    """Names each size after an input's that is the same in every feed."""
+    names = {
+        tuple(feed[value.name].shape[axis] for feed in feeds): dim.dim_param
+        for value in model.graph.input
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+        if dim.dim_param
+    }
+    columns = zip(*(array.shape for array in arrays), strict=True)
+    return [sizes[0] if len(set(sizes)) == 1 else names.get(sizes) for sizes in columns]
+
+
+def _candidates(checker: Checker, model: onnx.ModelProto, feeds: list[Feed]) -> Iterator[Case]:
+    runs = checker.all_values(model, feeds)
+    tensors = [
+        name
+        for name in runs[0]
+        if all(np.ndim(run[name]) == np.ndim(runs[0][name]) for run in runs if isinstance(run[name], np.ndarray))
+        and isinstance(runs[0][name], np.ndarray)
+    ]
+    outputs = [value.name for value in model.graph.output]
+    for kept in [[name] for name in tensors] + [[name for name in outputs if name != gone] for gone in outputs]:
+        if kept and kept != outputs and set(kept) <= set(tensors):
+            smaller = copy.deepcopy(model)
+            del smaller.graph.output[:]
+            smaller.graph.output.extend(declare(name, runs[0][name], [None] * runs[0][name].ndim) for name in kept)
+            yield _pruned(smaller, feeds)
+    for index, node in reversed(list(enumerate(model.graph.node))):
+        name = node.output[0]
+        if len(node.output) == 1 and name in tensors and name not in outputs and node.op_type != "Constant":
+            arrays = [run[name] for run in runs]
+            smaller = copy.deepcopy(model)
+            del smaller.graph.node[index]
+            smaller.graph.input.append(declare(name, arrays[0], _shape_over_feeds(model, feeds, arrays)))
+            yield _pruned(smaller, [{**feed, name: array} for feed, array in zip(feeds, arrays, strict=True)])
+    for feed in feeds if len(feeds) > 1 else []:
+        yield model, [feed]
+
+
+def shrink(checker: Checker, case: Case, arguments: list[str], kind: str) -> Case:
+    for candidate in _candidates(checker, *case):
+        try:
+            checker.check(*candidate, arguments)
+        except FindingError as finding:
+            if finding.kind == kind:
+                return shrink(checker, candidate, arguments, kind)
+        except RunError:
+            continue
+    return case
