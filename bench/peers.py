@@ -36,7 +36,7 @@ def ort_offline(source: Path, result: Path) -> None:
 
 def ort_transformers(source: Path, result: Path) -> None:
     # It needs PyTorch, whose C++ runtime is newer than the system's and so must be loaded before ONNX Runtime's.
-    import torch  # noqa: F401, I001
+    import torch  # noqa: F401
     from onnxruntime.transformers.optimizer import optimize_model
 
     hints = json.loads(source.with_name("case.json").read_text()).get("peer", {})
