@@ -3,12 +3,14 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 #include <tuple>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/hash/hash.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "io/source_file.h"
@@ -23,6 +25,8 @@ constexpr int64_t kSmallAlignment = 64;
 
 // Integer lists this small may reach a shape operand through other nodes.
 constexpr int64_t kMaxShapeBytes = 64 * sizeof(int64_t);
+// Tensors this small are hashed whole, many from one read.
+constexpr int64_t kMaxWholeSampleBytes = 8 << 10;
 constexpr size_t kMaxSuffixLength = 100;
 
 // A runtime's shape inference reads these operators' inputs from this slot on, and fails on external data.
@@ -85,9 +89,17 @@ class TwinFinder {
   using ShapeKey = std::tuple<DType, int64_t, absl::Span<const int64_t>>;
   static ShapeKey ShapeOf(const Tensor& tensor) { return {tensor.dtype(), tensor.num_bytes(), tensor.dims()}; }
 
+  // Equal tensors give equal samples.
+  uint64_t Sample(const Tensor& tensor) {
+    std::array<std::byte, kMaxWholeSampleBytes> bytes;
+    if (tensor.num_bytes() > kMaxWholeSampleBytes) return Fingerprint(tensor);
+    const std::span<std::byte> all = std::span(bytes).first(tensor.num_bytes());
+    return reader_.Read(tensor, 0, all).ok() ? absl::HashOf(ShapeOf(tensor), XXH3_64bits(all.data(), all.size())) : 0;
+  }
+
   size_t FindByContents(size_t index) {
     const Tensor& tensor = *tensors_[index];
-    const size_t by_sample = by_sample_.try_emplace(Fingerprint(tensor), index).first->second;
+    const size_t by_sample = by_sample_.try_emplace(Sample(tensor), index).first->second;
     if (by_sample == index || SameTensor(*tensors_[by_sample], tensor)) return by_sample;
     // Comparing each pair of tensors that look alike would take quadratic time.
     const size_t by_hash = by_hash_.try_emplace({by_sample, HashAllBytes(tensor)}, index).first->second;
@@ -95,6 +107,7 @@ class TwinFinder {
   }
 
   std::span<const Tensor* const> tensors_;
+  SmallTensorReader reader_;
   absl::flat_hash_map<ShapeKey, int> shape_counts_;
   absl::flat_hash_map<std::pair<std::pair<const Tensor*, int64_t>, ShapeKey>, size_t> by_place_;
   absl::flat_hash_map<uint64_t, size_t> by_sample_;

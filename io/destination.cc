@@ -127,9 +127,11 @@ absl::Status Destination::Open(std::span<const ModelFile> sources) {
     if (!in_place || !Contains(old_data_, source.path)) AddFile(source.path, needed_by_others_);
   }
   ClearStaging(old_data_);
+  // Only those who may read the old model may look at what is staged.
+  const mode_t readers = old_mode_.value_or(0777) & (S_IRGRP | S_IROTH);
   for (int run = 0; run_name_.empty(); ++run) {
     const fs::path run_folder = folder_ / staging_name_ / absl::StrCat(run);
-    if (mkdir(run_folder.c_str(), 0777) == 0) {
+    if (mkdir(run_folder.c_str(), S_IRWXU | readers | readers >> 1 | readers >> 2) == 0) {
       run_name_ = absl::StrCat(run);
     } else if (errno != EEXIST) {
       return FileError("write", path_, errno);
@@ -168,7 +170,8 @@ absl::Status Destination::CreateFolders() {
 
 absl::Status Destination::Lock() {
   const fs::path staging = folder_ / staging_name_;
-  if (mkdir(staging.c_str(), 0777) != 0 && errno != EEXIST) return FileError("write", path_, errno);
+  interrupted_before_ = mkdir(staging.c_str(), 0777) != 0;
+  if (interrupted_before_ && errno != EEXIST) return FileError("write", path_, errno);
   Descriptor fd(open(staging.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   if (fd.get() < 0) return FileError("use the staging folder", staging, errno);
   // Some network file systems have no locks. A writer that has just finished has removed the folder.
@@ -190,7 +193,8 @@ bool Destination::IsNeededByOthers(const fs::path& path) {
     const fs::path entry = RealEntry(path_);
     for (const fs::path& neighbour : ListFolder(folder_)) {
       const std::string name = neighbour.filename().native();
-      const bool may_be_model = absl::StrContains(name, ".onnx") && !absl::StrContains(name, ".onnx_data");
+      const bool may_be_model =
+          absl::StrContains(name, ".onnx") && !absl::StrContains(name, ".onnx_data") && !name.ends_with("data");
       if (may_be_model && !LeadsTo(neighbour, entry)) AddDataOf(neighbour, needed_by_others_);
     }
   }
@@ -247,7 +251,8 @@ absl::Status Destination::Commit(std::span<const std::string> data_names) {
   if (old_mode_ && !Flush(folder_, path_).ok()) return absl::OkStatus();
   keep_staged_ = false;
   ClearStaging({});
-  RemoveStaleData(data_names);
+  // Listing the folder for every new output would make a large batch take quadratic time.
+  if (!old_data_.empty() || interrupted_before_ || scanned_neighbours_) RemoveStaleData(data_names);
   return absl::OkStatus();
 }
 

@@ -77,6 +77,7 @@ class Destination {
   std::optional<mode_t> old_mode_;  // Set if there is an old model.
   FileIds old_data_;
   FileIds needed_by_others_;
+  bool interrupted_before_ = false;  // The staging folder was there already.
   bool scanned_neighbours_ = false;
   bool keep_staged_ = false;  // The output is the interim model.
 };

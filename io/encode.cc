@@ -23,8 +23,6 @@ using google::protobuf::Arena;
 using google::protobuf::RepeatedPtrField;
 using onnx::AttributeProto;
 
-constexpr int64_t kFirstIrWithFreeInitializers = 4;
-
 // A raw_data of this length holds the index of the tensor to splice in. A tensor of this very length is spliced too.
 constexpr int64_t kStubBytes = 7;
 // Smaller tensors that are in memory go through protobuf.

@@ -1,12 +1,13 @@
 #include "io/file_image.h"
 
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <mutex>
-#include <optional>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "graph/lazy_tensor.h"
@@ -59,6 +60,10 @@ void AddJobs(const OutputFile& file, std::vector<Job>& jobs) {
 }
 
 absl::Status CreateFile(const OutputFile& file) {
+  // Passing `ulimit -f` would end the process with a signal.
+  if (rlimit limit = {}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && std::cmp_greater(file.image.size, limit.rlim_cur)) {
+    return FileError("write", file.shown, EFBIG);
+  }
   const Descriptor fd(open(file.path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (fd.get() < 0) return FileError("write", file.shown, errno);
   // Reserving the space finds a full disk before the work is done. Not every file system can.
@@ -102,21 +107,16 @@ class JobRunner {
   absl::Status Gather(std::span<const Piece> pieces) {
     const int64_t start = pieces.front().offset;
     buffer_.assign(pieces.back().offset + pieces.back().size - start, std::byte{0});
+    SmallTensorReader reader;
     int64_t piece_bytes = 0;
     for (const Piece& piece : pieces) {
-      ABSL_RETURN_IF_ERROR(ReadSmall(piece, std::span(buffer_).subspan(piece.offset - start, piece.size)));
+      const std::span<std::byte> out = std::span(buffer_).subspan(piece.offset - start, piece.size);
+      ABSL_RETURN_IF_ERROR(reader.Read(*piece.tensor, piece.from, out));
       piece_bytes += piece.size;
     }
     ABSL_RETURN_IF_ERROR(Write(start, buffer_));
     written_bytes_ = piece_bytes;  // Padding is not progress.
     return absl::OkStatus();
-  }
-
-  absl::Status ReadSmall(const Piece& piece, std::span<std::byte> out) {
-    const auto [origin, offset] = FindOrigin(*piece.tensor);
-    if (!dynamic_cast<const SourceFile*>(origin)) return piece.tensor->Read(piece.from, out);
-    if (!source_ || &source_->source() != origin) source_.emplace(*origin, 32 << 10);
-    return source_->Read(offset + piece.from, out);
   }
 
   absl::Status Copy(const Piece& piece, int64_t part) {
@@ -151,7 +151,6 @@ class JobRunner {
   Descriptor fd_;
   int64_t written_bytes_ = 0;
   std::vector<std::byte> buffer_;
-  std::optional<ReadBuffer> source_;
 };
 
 }  // namespace

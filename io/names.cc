@@ -1,5 +1,7 @@
 #include "io/names.h"
 
+#include <algorithm>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,7 +15,6 @@ namespace {
 
 // For a model of other domains alone that comes to need an Identity.
 constexpr int64_t kIdentityOpset = 13;
-constexpr int64_t kFirstIrWithFreeInitializers = 4;
 
 // Names are claimed first and made up afterwards, so that a new name never takes one that is in use.
 class NameTable {
@@ -75,7 +76,7 @@ void SeparateOutputs(Graph& graph, bool unchanged) {
   }
 }
 
-void MakeValueNamesUnique(Model& model) {
+void MakeValueNamesUnique(Model& model, std::span<Graph* const> graphs) {
   NameTable table(model.num_value_ids());
   std::vector<bool> seen(model.num_value_ids());
   std::vector<Value*> nameless;
@@ -86,48 +87,59 @@ void MakeValueNamesUnique(Model& model) {
       if (!table.Claim(value->name)) nameless.push_back(value);
     }
   };
-  ForEachGraph(model.graph(), [&](Graph& graph) {
-    claim(graph.inputs());
-    claim(graph.outputs());
-    claim(graph.initializers());
-    for (const Node& node : graph.nodes()) claim(node.outputs());
-  });
+  for (const Graph* graph : graphs) {
+    claim(graph->inputs());
+    claim(graph->outputs());
+    claim(graph->initializers());
+    for (const Node& node : graph->nodes()) claim(node.outputs());
+  }
   for (Value* value : nameless) {
     table.Rename(value->name, value->producer() ? std::string_view(value->producer()->op().type) : "constant");
   }
-  ForEachGraph(model.graph(), [](Graph& graph) {
-    for (size_t slot = 0; slot < graph.output_ports.size(); ++slot) {
-      graph.output_ports[slot].name = graph.outputs()[slot]->name;
+  for (Graph* graph : graphs) {
+    for (size_t slot = 0; slot < graph->output_ports.size(); ++slot) {
+      graph->output_ports[slot].name = graph->outputs()[slot]->name;
     }
-  });
+  }
+}
+
+void NameNodes(Graph& graph, bool unchanged) {
+  NameTable table(graph.num_nodes());
+  std::vector<Node*> nameless;
+  for (Node& node : graph.nodes()) {
+    if (!table.Claim(node.name) && !(unchanged && node.name.empty())) nameless.push_back(&node);
+  }
+  for (Node* node : nameless) table.Rename(node->name, node->op().type);
+}
+
+// Renaming an output is an edit too, though it leaves the revision as it was.
+bool HasRenamedOutput(const Graph* graph) {
+  return !std::ranges::equal(graph->output_ports, graph->outputs(), {}, &OutputPort::name, &Value::name);
+}
+
+// Returns the graphs, outermost first.
+std::vector<Graph*> NameAllValues(Model& model) {
+  std::vector<Graph*> graphs;
+  ForEachGraph(model.graph(), [&](Graph& graph) { graphs.push_back(&graph); });
+  if (std::ranges::any_of(graphs, HasRenamedOutput)) model.source_revision = -1;
+  const bool unchanged = IsUnchanged(model);
+  for (Graph* graph : graphs) {
+    // These versions list every initializer as an input, for which a subgraph has no room.
+    if (graph->owner() && model.ir_version < kFirstIrWithFreeInitializers) model.graph().AdoptInitializers(*graph);
+    SeparateOutputs(*graph, unchanged);
+  }
+  if (!IsUnchanged(model)) MakeValueNamesUnique(model, graphs);
+  return graphs;
 }
 
 }  // namespace
 
 bool IsUnchanged(const Model& model) { return model.revision() == model.source_revision; }
 
-void NameValues(Model& model) {
-  const bool unchanged = IsUnchanged(model);
-  ForEachGraph(model.graph(), [&](Graph& graph) {
-    // These versions list every initializer as an input, for which a subgraph has no room.
-    if (graph.owner() && !unchanged && model.ir_version < kFirstIrWithFreeInitializers) {
-      model.graph().AdoptInitializers(graph);
-    }
-    SeparateOutputs(graph, unchanged);
-  });
-  if (!IsUnchanged(model)) MakeValueNamesUnique(model);
-}
+void NameValues(Model& model) { NameAllValues(model); }
 
-void NameNodes(Model& model) {
-  const bool unchanged = IsUnchanged(model);
-  ForEachGraph(model.graph(), [&](Graph& graph) {
-    NameTable table(graph.num_nodes());
-    std::vector<Node*> nameless;
-    for (Node& node : graph.nodes()) {
-      if (!table.Claim(node.name) && !(unchanged && node.name.empty())) nameless.push_back(&node);
-    }
-    for (Node* node : nameless) table.Rename(node->name, node->op().type);
-  });
+void NameValuesAndNodes(Model& model) {
+  for (Graph* graph : NameAllValues(model)) NameNodes(*graph, IsUnchanged(model));
 }
 
 }  // namespace ortopt

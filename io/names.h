@@ -5,6 +5,9 @@
 
 namespace ortopt {
 
+// Before this version, every initializer is also an input.
+inline constexpr int64_t kFirstIrWithFreeInitializers = 4;
+
 // Whether no graph has been edited since the model was read.
 bool IsUnchanged(const Model& model);
 
@@ -13,7 +16,7 @@ bool IsUnchanged(const Model& model);
 // keeps all its names, which may repeat in different scopes. Function bodies are left alone.
 void NameValues(Model& model);
 
-// Makes the names of each graph's nodes unique. If the model has changed, also names the nodes that have no name.
-void NameNodes(Model& model);
+// Also makes the names of each graph's nodes unique and, if the model has changed, names the nodes that have no name.
+void NameValuesAndNodes(Model& model);
 
 }  // namespace ortopt

@@ -173,4 +173,11 @@ absl::Status ReadBuffer::Read(int64_t offset, std::span<std::byte> out) {
   return absl::OkStatus();
 }
 
+absl::Status SmallTensorReader::Read(const Tensor& tensor, int64_t offset, std::span<std::byte> out) {
+  const auto [origin, start] = FindOrigin(tensor);
+  if (!dynamic_cast<const SourceFile*>(origin)) return tensor.Read(offset, out);
+  if (!file_ || &file_->source() != origin) file_.emplace(*origin, 32 << 10);
+  return file_->Read(start + offset, out);
+}
+
 }  // namespace ortopt

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -103,6 +104,15 @@ class ReadBuffer {
   std::string storage_;
   std::string_view held_;
   int64_t held_offset_ = 0;
+};
+
+// Reads small tensors that are neighbours in a file without a system call for each. Any other tensor is simply read.
+class SmallTensorReader {
+ public:
+  absl::Status Read(const Tensor& tensor, int64_t offset, std::span<std::byte> out);
+
+ private:
+  std::optional<ReadBuffer> file_;
 };
 
 }  // namespace ortopt

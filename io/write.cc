@@ -45,8 +45,7 @@ absl::StatusOr<std::vector<ModelFile>> WriteModel(Model& model, const std::files
                                                   const WriteOptions& options) {
   Destination destination(path);
   ABSL_RETURN_IF_ERROR(destination.Open(options.sources));
-  NameValues(model);
-  NameNodes(model);
+  NameValuesAndNodes(model);
   EncodedModel encoded(model);
   ABSL_ASSIGN_OR_RETURN(Plan plan, MakePlan(encoded, model.storage, destination));
 

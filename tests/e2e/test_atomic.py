@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -92,6 +93,14 @@ def test_everything_is_flushed_before_the_old_model_goes(tmp_path, with_faults, 
     assert ("fsync", str(result.parent)) in operations[first_rename:]
     assert computes(result, NEW)
     assert list(contents(result.parent)) == ["m.onnx", *SHARDS]
+
+
+def test_a_limit_on_file_size_is_an_error_and_not_a_signal(tmp_path):
+    source, result = set_up(tmp_path, "existing")
+    before = contents(result.parent)
+    done = copy(source, result, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9_000, 9_000)))
+    assert "File too large" in done.stderr
+    assert contents(result.parent) == before
 
 
 def test_a_second_run_gives_the_same_files(tmp_path):

@@ -141,14 +141,12 @@ TEST_CASE("Subgraphs nest up to the limit") {
 TEST_CASE("Names change only in a model that was edited") {
   const auto model = Parse(kBranches);
   const Node& first = *model->graph().nodes().begin();
-  NameValues(*model);
-  NameNodes(*model);
+  NameValuesAndNodes(*model);
   CHECK(Outline(model->graph()) == "y=If(c){o=Neg(x)}{o=Abs(x)}");
   CHECK(first.name.empty());
 
   MarkEdited(*model);
-  NameValues(*model);
-  NameNodes(*model);
+  NameValuesAndNodes(*model);
   CHECK(Outline(model->graph()) == "y=If(c){o=Neg(x)}{o_1=Abs(x)}");
   CHECK(first.Subgraphs()[1]->output_ports[0].name == "o_1");
   CHECK(first.name == "If_1");
@@ -161,10 +159,16 @@ TEST_CASE("A new name never takes one that is in use") {
   first.next()->output()->name = "y";
   first.name = first.next()->name = "twin";
   MarkEdited(*model);
-  NameValues(*model);
-  NameNodes(*model);
+  NameValuesAndNodes(*model);
   CHECK(Outline(model->graph()) == "Neg_2=Neg(x) y_1=Neg(Neg_2) Neg_1=Neg(y_1) y=Neg(Neg_1)");
   CHECK(first.next()->name == "twin_1");
+}
+
+TEST_CASE("An output may be renamed to the name of an inner value") {
+  const auto model = Parse("g (float x) => (float y) { a = Neg(x)  y = Abs(a) }");
+  model->graph().output_ports[0].name = "a";
+  NameValues(*model);
+  CHECK(Outline(model->graph()) == "a_1=Neg(x) a=Abs(a_1)");
 }
 
 TEST_CASE("An output that cannot take its value's place gets an Identity") {
