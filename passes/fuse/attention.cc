@@ -13,6 +13,10 @@ namespace {
 
 // Between the product of queries and keys and the Softmax. Real models have up to about ten.
 constexpr int kMaxScoreSteps = 64;
+// How far NearProduct looks.
+constexpr int kStepsBefore = 8;
+constexpr int kStepsAfter = 5;
+constexpr size_t kMaxBranches = 3;
 
 template <typename... Args>
 absl::Status Obstacle(const absl::FormatSpec<Args...>& format, const Args&... args) {
@@ -31,20 +35,24 @@ bool HoldSameMatrices(const std::optional<Shape>& a, const std::optional<Shape>&
   return std::ranges::equal(std::span(*a).last(2), std::span(*b).last(2)) && ElementCount(*a) == ElementCount(*b);
 }
 
-// Whether a few steps along the data, backward or forward, lead to a product. This tells a block that we cannot
+// The product of activations that a few steps backward or forward lead to. This tells a block that we cannot
 // follow from a Softmax that has nothing to do with attention.
-bool IsNearProduct(const Value& value, bool forward, int steps) {
-  const auto leads_on = [&](const Node* node) {
-    if (!node || node->is_sink()) return false;
-    if (IsProduct(*node) || node->Is("Einsum")) return !node->input(node->inputs().size() - 1)->constant();
-    const auto next = (forward ? node->outputs() : node->inputs());
-    return steps > 0 && std::ranges::any_of(next.first(std::min<size_t>(next.size(), 3)), [&](const Value* other) {
-             return other && IsFloat(other->dtype()) && IsNearProduct(*other, forward, steps - 1);
-           });
-  };
-  if (!forward) return leads_on(value.producer());
-  const std::span<const Use> uses = value.uses().first(std::min<size_t>(value.uses().size(), 3));
-  return std::ranges::any_of(uses, leads_on, &Use::node);
+const Node* NearProduct(const Value& value, bool forward, int steps) {
+  absl::InlinedVector<const Node*, 3> nodes = {forward ? nullptr : value.producer()};
+  for (size_t i = 0; forward && i < std::min(value.uses().size(), kMaxBranches); ++i) nodes.push_back(value.uses()[i].node);
+  for (const Node* node : nodes) {
+    if (!node) continue;
+    if (IsProduct(*node) || node->Is("Einsum")) {
+      if (!node->inputs().back()->constant()) return node;
+      continue;
+    }
+    const std::span<Value* const> next = forward ? node->outputs() : node->inputs();
+    for (const Value* other : next.first(steps > 0 ? std::min(next.size(), kMaxBranches) : 0)) {
+      const Node* product = other && IsFloat(other->dtype()) ? NearProduct(*other, forward, steps - 1) : nullptr;
+      if (product) return product;
+    }
+  }
+  return nullptr;
 }
 
 // Where(IsNaN(p), 0, p), as exports of scaled_dot_product_attention have it.
@@ -136,7 +144,7 @@ class ScoreWalk {
   absl::StatusOr<Start> ThroughSum(const Node& node, const Shape& frame, Attention& attention) {
     absl::Status obstacle;
     // A product with a weight may be a bias for relative positions, so first try the side that has another.
-    const bool swapped = node.Is("Add") && !IsNearProduct(*node.input(0), false, 4);
+    const bool swapped = node.Is("Add") && !NearProduct(*node.input(0), false, 4);
     for (int attempt = 0; attempt < (node.Is("Add") ? 2 : 1); ++attempt) {
       const int slot = attempt ^ swapped;
       Attention tried = attention;
@@ -345,7 +353,7 @@ absl::StatusOr<Attention> RecogniseAttention(Node& softmax) {
   Attention attention{.softmax = &softmax};
   const absl::Status status = Describe(attention);
   if (status.ok()) return attention;
-  if (IsNearProduct(*softmax.output(), true, 5) && IsNearProduct(*softmax.input(0), false, 8)) return status;
+  if (NearProduct(*softmax.output(), true, kStepsAfter) && NearProduct(*softmax.input(0), false, kStepsBefore)) return status;
   return absl::NotFoundError("it is not between two products of activations");
 }
 
@@ -356,6 +364,27 @@ bool ShareKeyHeads(View& key, View& value) {
   keys.pop_back();
   values.pop_back();
   return true;
+}
+
+std::vector<Dim> BatchSymbols(const Node& softmax) {
+  std::vector<Dim> symbols;
+  const auto add_upstream = [&](const Value* value) {
+    for (int step = 0; step < kMaxScoreSteps && value->producer(); ++step) {
+      const Node& node = *value->producer();
+      if (MovementOf(node) == Movement::kNone && !node.op().traits.elementwise) break;
+      value = MovedInput(node);
+    }
+    // A cache may be empty, so a sum such as past + new says nothing of its parts.
+    for (const Dim size : value->shape().value_or(Shape())) {
+      if (size.offset() != 0 || size.terms().size() != 1) continue;
+      std::ranges::copy_if(size.terms()[0].factors, std::back_inserter(symbols),
+                           [](Dim factor) { return factor.atom()->kind == Atom::Kind::kSymbol; });
+    }
+  };
+  if (const Node* scores = NearProduct(*softmax.input(0), false, kStepsBefore)) add_upstream(scores->input(0));
+  const Node* product = NearProduct(*softmax.output(), true, kStepsAfter);
+  if (product) add_upstream(product->inputs().back());
+  return symbols;
 }
 
 // A Reshape to as many elements as the layout has proves that no mask has enlarged the scores.

@@ -68,6 +68,9 @@ struct Attention {
 // The error is kNotFound if the Softmax is not between two products at all, and otherwise says what is in the way.
 absl::StatusOr<Attention> RecogniseAttention(Node& softmax);
 
+// The symbols that count the sequences and the new tokens of a block, whether or not it is recognised.
+std::vector<Dim> BatchSymbols(const Node& softmax);
+
 struct ArrangedOutput {
   Value* value;
   Layout layout;

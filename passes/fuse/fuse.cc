@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <iterator>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
+#include "graph/infer.h"
 #include "passes/fuse/attention.h"
 #include "passes/fuse/generation.h"
 #include "passes/fuse/norms.h"
@@ -19,34 +21,73 @@ std::vector<Rule> Join(std::initializer_list<std::vector<Rule>> families) {
   return rules;
 }
 
-std::vector<Rule> RecognisingRules(bool for_generation) {
-  return Join({ActivationRules(), NormRules(), RotaryRules(), AttentionRules(for_generation)});
-}
+std::vector<Rule> PointwiseRules() { return Join({ActivationRules(), NormRules(), RotaryRules()}); }
 
 std::vector<Rule> JoiningRules() { return Join({BiasActivationRules(), ResidualNormRules(), ProjectionRules()}); }
 
 std::vector<std::string> RuleNames() {
   std::vector<std::string> names;
-  for (const Rule& rule : Join({RecognisingRules(false), JoiningRules()})) {
+  for (const Rule& rule : Join({PointwiseRules(), AttentionRules(false), JoiningRules()})) {
     if (std::ranges::count(names, rule.name) == 0) names.push_back(rule.name);
   }
   return names;
 }
 
-void CountBlocks(Model& model, bool attention_is_skipped, PassReport& report) {
-  Tally attention;
-  Tally norms;
+// The symbols that would be 0 in an empty batch, for the blocks whose scores have a size that the inputs do not give.
+std::vector<Dim> FindUnclearBatches(const Model& model) {
+  absl::flat_hash_set<Dim> given;
+  for (const Value* input : model.graph().inputs()) {
+    for (const Dim size : input->shape().value_or(Shape())) given.insert(size);
+  }
+  std::vector<Dim> symbols;
   ForEachNode(model.graph(), [&](Node& node) {
-    if (node.known() && node.op().type.ends_with("Attention")) ++attention.done, ++attention.total;
-    if (IsNormOperator(node)) ++norms.done, ++norms.total;
+    if (!node.Is("Softmax") || !node.input(0)->shape()) return;
+    const std::vector<Dim> used = SymbolsOf(ElementCount(*node.input(0)->shape()));
+    if (std::ranges::all_of(used, [&](Dim symbol) { return given.contains(symbol); })) return;
+    std::ranges::copy(BatchSymbols(node), std::back_inserter(symbols));
+  });
+  return symbols;
+}
+
+void CountAttention(const Model& model, PassReport& report) {
+  Tally blocks;
+  ForEachNode(model.graph(), [&](Node& node) {
+    if (node.known() && node.op().type.ends_with("Attention")) ++blocks.done, ++blocks.total;
     if (!node.Is("Softmax")) return;
     const absl::Status status = RecogniseAttention(node).status();
-    attention.done += status.ok() && !attention_is_skipped;
-    attention.total += !absl::IsNotFound(status);
+    blocks.done += status.ok();
+    blocks.total += !absl::IsNotFound(status);
   });
-  norms.total += static_cast<int>(std::ranges::count(report.declined, "norm", &Declined::rule));
-  if (attention.total > 0) report.found["attention"] = attention;
-  if (norms.total > 0) report.found["norms"] = norms;
+  if (blocks.total > 0) report.found["attention"] = blocks;
+}
+
+void CountNorms(const Model& model, PassReport& report) {
+  int fused = 0;
+  ForEachNode(model.graph(), [&](Node& node) { fused += IsNormOperator(node); });
+  const int total = fused + static_cast<int>(std::ranges::count(report.declined, "norm", &Declined::rule));
+  if (total > 0) report.found["norms"] = {fused, total};
+}
+
+absl::Status InferAfresh(Model& model, std::span<const Dim> non_zero) {
+  ABSL_RETURN_IF_ERROR(Validate(model));
+  InferModel(model, non_zero);
+  return absl::OkStatus();
+}
+
+// A Reshape reads a size of 0 as "copy this axis", so some exports have clear shapes only for a batch that is not
+// empty. Fused attention needs one anyway. No other rule may rely on that, so it is forgotten afterwards.
+absl::Status FuseAttention(Model& model, bool for_generation, PassContext& context) {
+  const std::vector<Dim> non_zero = FindUnclearBatches(model);
+  if (!non_zero.empty()) {
+    ABSL_RETURN_IF_ERROR(InferAfresh(model, non_zero));
+  }
+  ABSL_RETURN_IF_ERROR(ApplyRules(model, AttentionRules(for_generation), context));
+  CountAttention(model, context.report);
+  // For generation: the operators that forced the mask's length to be past + new tokens are gone.
+  if (!non_zero.empty() || for_generation) {
+    ABSL_RETURN_IF_ERROR(InferAfresh(model, {}));
+  }
+  return for_generation ? ApplyRules(model, CacheLengthRules(), context) : absl::OkStatus();
 }
 
 struct Fuse {
@@ -75,15 +116,14 @@ struct Fuse {
       return ApplyRules(model, rules, context);
     };
 
-    ABSL_RETURN_IF_ERROR(apply(RecognisingRules(options.generation)));
-    if (options.generation) {
-      ABSL_RETURN_IF_ERROR(ReadCacheLengthFromMask(model, context));
+    ABSL_RETURN_IF_ERROR(apply(PointwiseRules()));
+    CountNorms(model, context.report);
+    if (!is_skipped("attention")) {
+      ABSL_RETURN_IF_ERROR(FuseAttention(model, options.generation, context));
     }
     // Each block has built its own mask and tables, and sharing keeps one of each.
     const bool built_twins = context.report.applied.contains("attention") || context.report.applied.contains("rotary");
-    ABSL_RETURN_IF_ERROR(apply(Join({built_twins ? SharingRules() : std::vector<Rule>(), JoiningRules()})));
-    CountBlocks(model, is_skipped("attention"), context.report);
-    return absl::OkStatus();
+    return apply(Join({built_twins ? SharingRules() : std::vector<Rule>(), JoiningRules()}));
   }
 };
 

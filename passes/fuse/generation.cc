@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/status/status_macros.h"
+
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
 #include "passes/fuse/attention_parts.h"
@@ -143,10 +143,7 @@ Outcome LowerToGroupQuery(const Attention& attention, Rewriter& rw) {
   return parts.Finish(fused.output(), true, true);
 }
 
-absl::Status ReadCacheLengthFromMask(Model& model, PassContext& context) {
-  InferModel(model);  // The operators that forced the mask's length to be past + new tokens are gone.
-  return ApplyRules(model, {{{"cache-length", {"Shape"}, ReadLengthFromMask}}}, context);
-}
+std::vector<Rule> CacheLengthRules() { return {{"cache-length", {"Shape"}, ReadLengthFromMask}}; }
 
 absl::Status KeepLastLogits::Run(Model& model, const Options& options, PassContext& context) {
   Graph& graph = model.graph();

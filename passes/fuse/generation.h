@@ -10,9 +10,9 @@ namespace ortopt {
 // To GroupQueryAttention, which can append to a cache in place.
 Outcome LowerToGroupQuery(const Attention& attention, Rewriter& rw);
 
-// A cache that is appended to in place is longer than its contents. This makes whatever reads its length compute it
+// A cache that is appended to in place is longer than its contents. These make whatever reads its length compute it
 // from the attention mask instead.
-absl::Status ReadCacheLengthFromMask(Model& model, PassContext& context);
+std::vector<Rule> CacheLengthRules();
 
 struct KeepLastLogits {
   struct Options {

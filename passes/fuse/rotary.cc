@@ -21,6 +21,7 @@ struct Rotation {
   Value* cos =
       nullptr;  // These broadcast against x, but for the last axis, which has `pairs` or twice as many columns.
   Value* sin = nullptr;
+  Value* rest = nullptr;  // The other columns of x, if the result has them too.
   Value* result = nullptr;
 };
 
@@ -119,20 +120,25 @@ std::optional<Rotation> MatchHalves(const Node& join, Rotation rotation) {
   return std::nullopt;
 }
 
+bool HoldsRest(Value& part, Value& x, const Rotation& rotation) {
+  const int64_t rotated = 2 * rotation.pairs;
+  return LastSize(x) > rotated && HoldsColumns(part, x, rotated, *LastSize(x) - rotated, 1);
+}
+
 std::optional<Rotation> MatchRotation(const Node& join) {
-  if (join.inputs().size() != 2 || !JoinsLastAxis(&join) || !HaveSameShape(join.input(0), join.input(1)))
-    return std::nullopt;
-  Rotation rotation{.result = join.output()};
+  if (join.inputs().size() > 3 || !JoinsLastAxis(&join) || !HaveSameShape(join.input(0), join.input(1))) return std::nullopt;
+  Rotation rotation{.pairs = LastSize(*join.input(0)).value_or(0), .rest = join.input(2), .result = join.output()};
   // Interleaving stacks the two on a new last axis, and merges that into the one before.
   const Node* merge = SoleReader(join.output());
-  if (LastSize(*join.input(0)) == 1 && merge && MovementOf(*merge) == Movement::kReshape) {
+  if (rotation.pairs == 1 && !rotation.rest && merge && MovementOf(*merge) == Movement::kReshape) {
     rotation.interleaved = true;
     rotation.result = merge->output();
+    rotation.pairs = LastSize(*rotation.result).value_or(0) / 2;
   }
-  rotation.pairs = LastSize(*rotation.result).value_or(0) / 2;
   if (rotation.pairs == 0 || !IsFloat(join.output()->dtype())) return std::nullopt;
-  const std::optional<Rotation> whole = MatchWhole(join, rotation);
-  return whole ? whole : MatchHalves(join, rotation);
+  std::optional<Rotation> found = rotation.rest ? std::nullopt : MatchWhole(join, rotation);
+  if (!found) found = MatchHalves(join, rotation);
+  return found && (!rotation.rest || HoldsRest(*rotation.rest, *found->x, *found)) ? found : std::nullopt;
 }
 
 TensorPtr Columns(const TensorPtr& table, bool interleaved, int which) {
@@ -198,17 +204,17 @@ class PairedTables {
 };
 
 // Widens a rotation of some leading columns to the join that puts the other columns back.
-void IncludeUnrotatedColumns(Rotation& rotation) {
-  const Node* join = SoleReader(rotation.result);
+void IncludeRest(Rotation& rotation) {
+  const Node* join = rotation.rest ? nullptr : SoleReader(rotation.result);
   if (!JoinsLastAxis(join) || join->inputs().size() != 2 || join->input(0) != rotation.result) return;
-  const int64_t rotated = 2 * rotation.pairs;
   Value* whole = rotation.x;
-  if (LastSize(*whole) == rotated && whole->producer() && IsSelection(*whole->producer()))
+  if (LastSize(*whole) == 2 * rotation.pairs && whole->producer() && IsSelection(*whole->producer())) {
     whole = whole->producer()->input(0);
-  if (!HaveSameShape(whole, join->output()) || LastSize(*whole) <= rotated) return;
-  if (whole != rotation.x && !HoldsColumns(*rotation.x, *whole, 0, rotated, 1)) return;
-  if (!HoldsColumns(*join->input(1), *whole, rotated, *LastSize(*whole) - rotated, 1)) return;
+  }
+  if (!HaveSameShape(whole, join->output()) || !HoldsRest(*join->input(1), *whole, rotation)) return;
+  if (whole != rotation.x && !HoldsColumns(*rotation.x, *whole, 0, 2 * rotation.pairs, 1)) return;
   rotation.x = whole;
+  rotation.rest = join->input(1);
   rotation.result = join->output();
 }
 
@@ -255,8 +261,10 @@ Value* AddContribRotary(Value* x, Value* cos, Value* sin, const Shape& table, At
 
 Outcome LowerRotation(const Rotation& rotation, int heads_axis, Rewriter& rw) {
   rw.InsertBefore(*rotation.result->producer());
-  Value* x = LeadingColumns(rotation.x, *LastSize(*rotation.result), 1, rw);
-  const Shape shape = AtRank4(*rotation.result);
+  const bool standard = rw.CanEmit("RotaryEmbedding", rotation.x->dtype());
+  const bool partial = rotation.rest && (standard || rw.target().Has(Capability::kRotaryHeads));
+  Value* x = partial ? rotation.x : LeadingColumns(rotation.x, 2 * rotation.pairs, 1, rw);
+  const Shape shape = AtRank4(*x);
   const Ints perm = heads_axis == 1 ? Ints{0, 2, 1, 3} : Ints{0, 1, 2, 3};
   const Shape by_token = {shape[0], shape[3 - heads_axis], shape[heads_axis], shape[3]};
   const Shape table = {by_token[0], by_token[1], rotation.pairs};
@@ -264,7 +272,7 @@ Outcome LowerRotation(const Rotation& rotation, int heads_axis, Rewriter& rw) {
       TraceView(*x, [](const Node& node) { return IsSelection(node) && MovementOf(node) != Movement::kSelect; });
   std::optional<Layout> merged = view.layout.Reshaped(shape);
   if (merged) merged = merged->Transposed(perm).Reshaped({{table[0], table[1], by_token[2] * by_token[3]}});
-  const std::optional<Layout> split = Layout::Of(by_token).Transposed(perm).Reshaped(*rotation.result->shape());
+  const std::optional<Layout> split = Layout::Of(by_token).Transposed(perm).Reshaped(*x->shape());
 
   ShapeBuilder shapes(rw);
   shapes.AddSource(*rotation.x);
@@ -273,14 +281,14 @@ Outcome LowerRotation(const Rotation& rotation, int heads_axis, Rewriter& rw) {
   Value* sin = BuildTable(rotation.sin, rotation, heads_axis, table, rw);
   if (!input || !cos || !sin) return rw.Decline("the sizes of its operands cannot be computed here");
 
-  const bool standard = rw.CanEmit("RotaryEmbedding", x->dtype());
-  const bool partial = shape[3] != 2 * rotation.pairs;
   Attributes attributes = {{"interleaved", int64_t{rotation.interleaved}}};
   if (standard || partial) attributes.push_back({"num_heads", by_token[2].offset()});
   if (partial) attributes.push_back({"rotary_embedding_dim", 2 * rotation.pairs});
   Value* fused = standard ? rw.Add("RotaryEmbedding", {input, cos, sin}, std::move(attributes))
                           : AddContribRotary(input, cos, sin, table, std::move(attributes), rw);
-  return rw.Replace(rotation.result, shapes.View(fused, *split), SameShape::kByConstruction);
+  Value* result = shapes.View(fused, *split);
+  if (result && rotation.rest && !partial) result = rw.Add("Concat", {result, rotation.rest}, {{"axis", int64_t{-1}}});
+  return rw.Replace(rotation.result, result, SameShape::kByConstruction);
 }
 
 Outcome FuseRotary(Node& join, Rewriter& rw) {
@@ -307,7 +315,7 @@ Outcome FuseRotary(Node& join, Rewriter& rw) {
     heads_second &= AtRank4(*table)[2] == 1;
   }
   if (!heads_first && !heads_second) return rw.Decline("its angles differ between heads");
-  if (standard || rw.target().Has(Capability::kRotaryHeads)) IncludeUnrotatedColumns(*rotation);
+  IncludeRest(*rotation);
   return LowerRotation(*rotation, heads_first && !(heads_second && shape[1] == 1) ? 1 : 2, rw);
 }
 

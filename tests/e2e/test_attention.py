@@ -1,0 +1,97 @@
+"""Fused attention gives the source's values, on the oldest and the newest runtime."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from attention_blocks import MASKS, ROTATIONS, SCALES, SIZE, Block
+from harness import NEWEST, assert_same_outputs, count_operators, optimize
+
+FUSED = ("MultiHeadAttention", "Attention")
+BLOCKS = [
+    *(Block(mask=mask) for mask in MASKS),
+    *(Block(mask=mask, cache=False) for mask in ("none", "padding", "added", "alibi")),
+    *(Block(scale=scale) for scale in SCALES),
+    *(Block(rotation=rotation) for rotation in ROTATIONS if rotation != "none"),
+    *(Block(key_heads=2, mask=mask, scale="both") for mask in ("none", "guarded", "padding", "alibi")),
+    Block(key_heads=1, rotation="halves", scale="capped"),
+    Block(merge="0, 2, 3, 1"),
+]
+
+
+def feeds(block):
+    """A prompt, a decoding step, and batches with several new tokens after a cache and padding on either side."""
+    cases = [block.feed(1, 5), block.feed(1, 1, past=4), block.feed(3, 4, past=3, padding=slice(-2, None))]
+    return [*cases, block.feed(2, 3, past=4, padding=slice(2))] if block.cache else cases
+
+
+def check_structure(block, result):
+    operators = count_operators(result)
+    as_products = block.key_heads != 4 or block.scale == "capped"
+    assert (operators["Softmax"], operators["IsNaN"]) == (as_products, 0)
+    assert sum(operators[name] for name in FUSED) == (not as_products)
+    assert operators["RotaryEmbedding"] == (0 if block.rotation == "none" else 2)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_default_target(tmp_path, block):
+    source = block.save(tmp_path)
+    result = optimize(source)
+    check_structure(block, result)
+    assert_same_outputs(source, result, feeds(block))
+    assert count_operators(optimize(result)) == count_operators(result)
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+@pytest.mark.parametrize(("opset", "target"), [(17, "ort"), (23, "onnx")])
+def test_newest_forms(tmp_path, block, opset, target):
+    block = Block(**vars(block) | {"opset": opset})
+    source = block.save(tmp_path)
+    result = optimize(source, "--target", target)
+    check_structure(block, result)
+    assert_same_outputs(source, result, feeds(block), [NEWEST])
+
+
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_a_query_that_sees_no_key_stays_finite(tmp_path, runtime, key_heads):
+    block = Block(key_heads=key_heads, mask="guarded")
+    result = optimize(block.save(tmp_path))
+    assert np.isfinite(runtime.run(result, block.feed(2, 4, padding=slice(2)))["logits"]).all()
+
+
+def generate_in_place(model, block, prompt, steps):
+    """Feeds the prompt and then single tokens, with past and present bound to one buffer. Gives each step's logits."""
+    session = onnxruntime.InferenceSession(model)
+    shape = (1, block.key_heads, 16, SIZE)
+    buffers = {name: onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32)) for name in "kv"}
+    total = 0
+    for tokens in (prompt, *steps):
+        total += tokens.shape[1]
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", np.ascontiguousarray(tokens))
+        binding.bind_cpu_input("mask", np.ones((1, total), np.int64))
+        binding.bind_output("logits")
+        for name, buffer in buffers.items():
+            binding.bind_ortvalue_input(f"past_{name}", buffer)
+            binding.bind_ortvalue_output(f"all_{name}", buffer)
+        session.run_with_iobinding(binding)
+        yield binding.get_outputs()[0].numpy()
+
+
+@pytest.mark.parametrize(
+    "block",
+    [Block(), Block(key_heads=2, rotation="halves", mask="guarded"), Block(key_heads=1, mask="window", scale="capped")],
+    ids=str,
+)
+def test_llm_preset_appends_to_one_buffer(tmp_path, block):
+    source = block.save(tmp_path)
+    result = optimize(source, "--pipeline", "llm")
+    assert count_operators(result)["GroupQueryAttention"] == 1
+    feed = block.feed(1, 7)
+    x = feed["x"]
+    logits = np.concatenate(list(generate_in_place(result, block, x[:, :4], np.split(x[:, 4:], 3, axis=1))), axis=1)
+    np.testing.assert_allclose(logits, NEWEST.run(source, feed)["logits"][:, 3:], rtol=1e-4, atol=1e-5)
+
+
+def test_llm_preset_keeps_a_mask_that_is_almost_causal(tmp_path):
+    result = optimize(Block(mask="almost causal").save(tmp_path), "--pipeline", "llm")
+    assert count_operators(result)["GroupQueryAttention"] == 0
