@@ -52,10 +52,16 @@ def grouped_attention(new: int, past: int) -> Choice:
     inputs |= {"tiled": normal(1, 1, GROUP * new, past + new)}
     for name in "kv":
         inputs |= {name: normal(1, KEY_HEADS, new, SIZE), f"past_{name}": normal(1, KEY_HEADS, past, SIZE)}
-    weights = {"rows": np.array([0, KEY_HEADS, -1, SIZE]), "heads": np.array([0, heads, -1, SIZE]), "two": np.array([2])}
+    weights = {
+        "rows": np.array([0, KEY_HEADS, -1, SIZE]),
+        "heads": np.array([0, heads, -1, SIZE]),
+        "two": np.array([2]),
+    }
     weights |= {"copies": np.array([1, 1, GROUP, 1, 1]), "merge": np.array([0, 0, heads * SIZE])}
     append = "K = Concat<axis = 2>(past_k, k) V = Concat<axis = 2>(past_v, v)"
-    repeat = " ".join(f"{n}1 = Unsqueeze({n}, two) {n}2 = Expand({n}1, copies) {n}3 = Reshape({n}2, heads)" for n in "KV")
+    repeat = " ".join(
+        f"{n}1 = Unsqueeze({n}, two) {n}2 = Expand({n}1, copies) {n}3 = Reshape({n}2, heads)" for n in "KV"
+    )
     forms = {
         "MultiHeadAttention, keys repeated": f"""{append} {repeat} t = {HEADS_FIRST}(q) r = Reshape(t, merge)
             y = com.microsoft.MultiHeadAttention<num_heads = {heads}>(r, K3, V3, "", "", bias)""",

@@ -39,7 +39,8 @@ bool HoldSameMatrices(const std::optional<Shape>& a, const std::optional<Shape>&
 // follow from a Softmax that has nothing to do with attention.
 const Node* NearProduct(const Value& value, bool forward, int steps) {
   absl::InlinedVector<const Node*, 3> nodes = {forward ? nullptr : value.producer()};
-  for (size_t i = 0; forward && i < std::min(value.uses().size(), kMaxBranches); ++i) nodes.push_back(value.uses()[i].node);
+  for (size_t i = 0; forward && i < std::min(value.uses().size(), kMaxBranches); ++i)
+    nodes.push_back(value.uses()[i].node);
   for (const Node* node : nodes) {
     if (!node) continue;
     if (IsProduct(*node) || node->Is("Einsum")) {
@@ -353,7 +354,8 @@ absl::StatusOr<Attention> RecogniseAttention(Node& softmax) {
   Attention attention{.softmax = &softmax};
   const absl::Status status = Describe(attention);
   if (status.ok()) return attention;
-  if (NearProduct(*softmax.output(), true, kStepsAfter) && NearProduct(*softmax.input(0), false, kStepsBefore)) return status;
+  if (NearProduct(*softmax.output(), true, kStepsAfter) && NearProduct(*softmax.input(0), false, kStepsBefore))
+    return status;
   return absl::NotFoundError("it is not between two products of activations");
 }
 

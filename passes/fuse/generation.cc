@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
 #include "passes/fuse/attention_parts.h"

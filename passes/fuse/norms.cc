@@ -101,7 +101,9 @@ Value* AddNorm(const Norm& norm, Rewriter& rw) {
   const std::string_view op = norm.centered                                     ? "LayerNormalization"
                               : rw.CanEmit("RMSNormalization", norm.x->dtype()) ? "RMSNormalization"
                                                                                 : "SimplifiedLayerNormalization";
-  return rw.Add(op, {norm.x, norm.scale, norm.bias},
+  // Without a bias, the optimizer of ONNX Runtime 1.16 can crash on loading.
+  Value* bias = norm.centered && !norm.bias ? Filled(rw, norm.x->dtype(), norm.dims(), 0) : norm.bias;
+  return rw.Add(op, {norm.x, norm.scale, bias},
                 {{"axis", int64_t{norm.axis - *norm.x->rank()}}, {"epsilon", norm.epsilon}});
 }
 
@@ -229,11 +231,12 @@ std::optional<Norm> AsNorm(const Node* node) {
   Value* x = node->input(0);
   const std::optional<int> axis = NormalizeAxis(node->GetInt("axis").value_or(-1), x->rank().value_or(0));
   if (!axis) return std::nullopt;
-  const Norm norm{x, centered, *axis, static_cast<float>(*node->GetFloat("epsilon")), node->input(1), node->input(2)};
+  Norm norm{x, centered, *axis, static_cast<float>(*node->GetFloat("epsilon")), node->input(1), node->input(2)};
   const Ints dims = norm.dims();
   for (const Value* part : {norm.scale, norm.bias}) {
     if (part && (part->dtype() != x->dtype() || part->shape() != Shape(dims.begin(), dims.end()))) return std::nullopt;
   }
+  if (norm.bias && IsFilledWith(norm.bias, 0)) norm.bias = nullptr;
   return dims.empty() ? std::nullopt : std::optional(norm);
 }
 

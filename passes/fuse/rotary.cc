@@ -126,7 +126,8 @@ bool HoldsRest(Value& part, Value& x, const Rotation& rotation) {
 }
 
 std::optional<Rotation> MatchRotation(const Node& join) {
-  if (join.inputs().size() > 3 || !JoinsLastAxis(&join) || !HaveSameShape(join.input(0), join.input(1))) return std::nullopt;
+  if (join.inputs().size() > 3 || !JoinsLastAxis(&join) || !HaveSameShape(join.input(0), join.input(1)))
+    return std::nullopt;
   Rotation rotation{.pairs = LastSize(*join.input(0)).value_or(0), .rest = join.input(2), .result = join.output()};
   // Interleaving stacks the two on a new last axis, and merges that into the one before.
   const Node* merge = SoleReader(join.output());

@@ -52,3 +52,10 @@ def test_fusion_inside_a_body(tmp_path, body):
     result = optimize(source)
     assert count_operators(result)["Erf"] == 0
     assert_same_outputs(source, result)
+
+
+def test_a_norm_without_bias_and_with_two_readers_loads_on_every_runtime(tmp_path):
+    source = save(tmp_path, f"{DEVIATION} n = Div(d, r) a = Relu(n) y = Add(n, a)")
+    result = optimize(source)
+    assert count_operators(result)["LayerNormalization"] == 1
+    assert_same_outputs(source, result)

@@ -12,13 +12,16 @@ namespace {
 std::string Trace(std::string_view chain) {
   const auto model = ParseModel(absl::StrCat(R"(<ir_version: 9, opset_import: ["" : 18]> g (float[N,6,4] x) => (y)
     <int64[4] split = {0, 2, 3, 4}, int64[2] merge = {0, 24}, int64[3] across = {0, 3, 8}, int64[1] one = {1},
-     int64[1] two = {2}, int64[1] nine = {9}, int64[3] twice = {1, 2, 1}, int64 last = {-1}> {)", chain, "}"));
-  const View view = TraceView(*model->graph().outputs()[0], [](const Node& node) { return MovementOf(node) != Movement::kNone; });
+     int64[1] two = {2}, int64[1] nine = {9}, int64[3] twice = {1, 2, 1}, int64 last = {-1}> {)",
+                                             chain, "}"));
+  const View view =
+      TraceView(*model->graph().outputs()[0], [](const Node& node) { return MovementOf(node) != Movement::kNone; });
   if (view.source->name != "x") return view.source->name;
   std::string text = view.layout.offset.ToString();
   for (const Factors& axis : view.layout.axes) {
     text += " |";
-    for (const Factor& factor : axis) absl::StrAppend(&text, " ", factor.size.ToString(), ":", factor.stride.ToString());
+    for (const Factor& factor : axis)
+      absl::StrAppend(&text, " ", factor.size.ToString(), ":", factor.stride.ToString());
   }
   return text;
 }

@@ -56,10 +56,11 @@ std::string Prove(std::string_view mask) {
                     const absl::StatusOr<Attention> attention = RecogniseAttention(softmax);
                     if (!attention.ok()) return Outcome::kNoMatch;
                     const std::optional<MaskPattern> pattern = ProveMaskPattern(*attention, rw);
-                    proved = !pattern ? "no pattern"
-                                      : absl::StrCat(pattern->causal ? "causal" : "full", pattern->padding ? ", padded" : "",
-                                                     pattern->window ? absl::StrCat(", window ", pattern->window) : "",
-                                                     pattern->exact ? "" : ", for 0 and 1");
+                    proved = !pattern
+                                 ? "no pattern"
+                                 : absl::StrCat(pattern->causal ? "causal" : "full", pattern->padding ? ", padded" : "",
+                                                pattern->window ? absl::StrCat(", window ", pattern->window) : "",
+                                                pattern->exact ? "" : ", for 0 and 1");
                     return Outcome::kNoMatch;
                   }};
   RunRules({&rule, 1}, Block({{"seen = LessOrEqual(keys, queries)", mask}}));
@@ -101,7 +102,8 @@ TEST_CASE("A causal mask becomes the kernel's own, and the cache goes through th
 }
 
 TEST_CASE("Any other mask is passed as a bias") {
-  const auto [from, to] = GENERATE(table<std::string_view, std::string_view>({{"LessOrEqual", "Less"}, {"{-1e38}", "{-2}"}}));
+  const auto [from, to] =
+      GENERATE(table<std::string_view, std::string_view>({{"LessOrEqual", "Less"}, {"{-1e38}", "{-2}"}}));
   const TestRun run = RunPass("fuse", Block({{from, to}}));
   const Node& fused = FindNode(*run.model, kMultiHead);
   CHECK(fused.GetInt("unidirectional").value_or(0) == 0);
@@ -109,9 +111,11 @@ TEST_CASE("Any other mask is passed as a bias") {
 }
 
 TEST_CASE("Heads that are merged in another order stay in that order") {
-  const TestRun run = RunPass("fuse", Block({{"ot = Transpose<perm = [0, 2, 1, 3]>", "ot = Transpose<perm = [0, 2, 3, 1]>"}}));
+  const TestRun run =
+      RunPass("fuse", Block({{"ot = Transpose<perm = [0, 2, 1, 3]>", "ot = Transpose<perm = [0, 2, 3, 1]>"}}));
   CHECK(CountOps(*run.model, kMultiHead) == 1);
-  CHECK(FindNode(*run.model, "Transpose").GetInts("perm")->back() < *FindNode(*run.model, "Transpose").input(0)->rank() - 1);
+  CHECK(FindNode(*run.model, "Transpose").GetInts("perm")->back() <
+        *FindNode(*run.model, "Transpose").input(0)->rank() - 1);
 }
 
 TEST_CASE("A block that is nearly attention stays, with the reason") {
@@ -132,7 +136,8 @@ TEST_CASE("A block that is nearly attention stays, with the reason") {
 }
 
 TEST_CASE("The standard operator serves where the opset has it, and plain ONNX gets no other") {
-  const TestRun run = RunPass("fuse", Block({{R"("" : 18)", R"("" : 23)"}, {"ir_version: 9", "ir_version: 11"}}), "onnx");
+  const TestRun run =
+      RunPass("fuse", Block({{R"("" : 18)", R"("" : 23)"}, {"ir_version: 9", "ir_version: 11"}}), "onnx");
   CHECK(FindNode(*run.model, "Attention").GetInt("is_causal") == 1);
   CHECK_THAT(RunPass("fuse", kBlock, "onnx").model, IsSameGraphAs(kBlock));
 }
@@ -146,7 +151,8 @@ TEST_CASE("A rotary embedding needs one angle for both columns of a pair") {
       xc = Mul(x, cos) ts = Mul(turned, sin) y = Add(xc, ts)
     })";
   CHECK(CountOps(*RunPass("fuse", kRotary).model, "com.microsoft.RotaryEmbedding") == 1);
-  const auto [from, to] = GENERATE(table<std::string_view, std::string_view>({{"(f, f)", "(f, other)"}, {"a, b =", "b, a ="}}));
+  const auto [from, to] =
+      GENERATE(table<std::string_view, std::string_view>({{"(f, f)", "(f, other)"}, {"a, b =", "b, a ="}}));
   const std::string near_miss = absl::StrReplaceAll(kRotary, {{from, to}});
   CHECK_THAT(RunPass("fuse", near_miss).model, IsSameGraphAs(near_miss));
 }

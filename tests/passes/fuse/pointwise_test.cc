@@ -14,12 +14,13 @@ namespace {
 using Catch::Matchers::ContainsSubstring;
 
 std::string Text(std::string_view body, int opset = 20, std::string_view type = "float[N,4,4]") {
-  return absl::StrCat(R"(<ir_version: 9, opset_import: ["" : )", opset, R"(, "com.microsoft" : 1]> g ()", type, " x) => (",
-                      type, R"( y) <float half = {0.5}, float one = {1}, float two = {2}, float three = {3},
+  return absl::StrCat(R"(<ir_version: 9, opset_import: ["" : )", opset, R"(, "com.microsoft" : 1]> g ()", type,
+                      " x) => (", type, R"( y) <float half = {0.5}, float one = {1}, float two = {2}, float three = {3},
     float four = {4}, float root2 = {1.4142135}, float inverse_root2 = {0.70710677}, float linear = {0.7978846},
     float cubic = {0.044715}, float both = {0.035677408}, float eps = {0.001}, float minus_half = {-0.5},
     float[4] w = {1, 2, 3, 4}, float[4] b = {5, 6, 7, 8}, float[4] ones = {1, 1, 1, 1}, float[4,1] column = {1, 2, 3, 4},
-    int64[1] last = {-1}> {)", body, "}");
+    float[4] zeros = {0, 0, 0, 0}, int64[1] last = {-1}> {)",
+                      body, "}");
 }
 
 constexpr std::string_view kErfGelu = "s = Div(x, root2) e = Erf(s) a = Add(e, one) m = Mul(a, x) y = Mul(m, half)";
@@ -88,7 +89,8 @@ TEST_CASE("A layer norm is fused however it is spelled") {
   const std::string body = GENERATE(
       absl::StrCat(kDeviation, "n = Div(d, r) s = Mul(n, w) y = Add(s, b)"),
       absl::StrCat(kDeviation, "s = Mul(w, d) n = Div(s, r) y = Add(b, n)"),
-      absl::StrCat(kDeviation, "i = Reciprocal(r) g = Mul(i, w) p = Mul(x, g) o = Mul(m, g) c = Sub(b, o) y = Add(p, c)"),
+      absl::StrCat(kDeviation,
+                   "i = Reciprocal(r) g = Mul(i, w) p = Mul(x, g) o = Mul(m, g) c = Sub(b, o) y = Add(p, c)"),
       std::string("t = ReduceSum(x, last) m = Div(t, four) d = Sub(x, m) q = Mul(d, d) u = ReduceSum(q, last) "
                   "v = Div(u, four) e = Add(eps, v) i = Pow(e, minus_half) n = Mul(i, d) s = Mul(n, w) y = Add(s, b)"),
       std::string("m = ReduceMean(x, last) q = Mul(x, x) u = ReduceMean(q, last) p = Mul(m, m) v = Sub(u, p) "
@@ -99,7 +101,7 @@ TEST_CASE("A layer norm is fused however it is spelled") {
 
 TEST_CASE("A scale along another axis stays outside the norm") {
   CHECK_THAT(RunPass("fuse", Text(absl::StrCat(kDeviation, "n = Div(d, r) y = Mul(n, column)"))).model,
-             IsSameGraphAs(Text("n = LayerNormalization<epsilon = 0.001>(x, ones) y = Mul(n, column)")));
+             IsSameGraphAs(Text("n = LayerNormalization<epsilon = 0.001>(x, ones, zeros) y = Mul(n, column)")));
 }
 
 TEST_CASE("A norm over a middle axis is declined") {
@@ -135,15 +137,16 @@ TEST_CASE("A group norm on images of any size becomes an instance norm") {
 }
 
 TEST_CASE("A residual sum joins its norm on CUDA, where that is faster") {
-  const std::string text = Text("a = Relu(x) c = Add(a, w) s = Add(x, c) n = LayerNormalization(s, w, b) y = Mul(n, s)");
-  CHECK_THAT(RunPass("fuse", text, "ort", "cuda").model,
-             IsSameGraphAs(Text(R"(a = Relu(x)
+  const std::string text =
+      Text("a = Relu(x) c = Add(a, w) s = Add(x, c) n = LayerNormalization(s, w, b) y = Mul(n, s)");
+  CHECK_THAT(RunPass("fuse", text, "ort", "cuda").model, IsSameGraphAs(Text(R"(a = Relu(x)
                n, "", "", s = com.microsoft.SkipLayerNormalization<epsilon = 0.00001>(a, x, w, b, w) y = Mul(n, s))")));
   CHECK_THAT(RunPass("fuse", text).model, IsSameGraphAs(text));
 }
 
 TEST_CASE("A product takes in its scale and transposes") {
-  const std::string text = Text("t = Transpose<perm = [0, 2, 1]>(x) h = Mul(x, half) p = MatMul(h, t) y = Div(p, four)");
+  const std::string text =
+      Text("t = Transpose<perm = [0, 2, 1]>(x) h = Mul(x, half) p = MatMul(h, t) y = Div(p, four)");
   CHECK_THAT(RunPass("fuse", text).model,
              IsSameGraphAs(Text("y = com.microsoft.FusedMatMul<alpha = 0.125, transB = 1>(x, x)")));
 }
