@@ -6,6 +6,7 @@ import random
 import numpy as np
 import onnx
 import pytest
+
 from harness import NEWEST, assert_same_outputs, count_operators, normal, optimize, save_model
 
 SIZES = ("B", "S")
@@ -87,7 +88,7 @@ class Program:
         if len(axes) > 4 or sum(map(len, axes)) > 6:
             return value, axes
         place = self.random.randrange(len(axes) + 1)
-        axes = axes[:place] + [[2]] + axes[place:]
+        axes = [*axes[:place], [2], *axes[place:]]
         sizes = self.node("Concat", *map(self.size, axes), axis=0)
         return self.node("Expand", self.node("Unsqueeze", value, self.ints(place)), sizes), axes
 
