@@ -96,7 +96,8 @@ Outcome ShortenChain(Node& node, Rewriter& rw) {
     return rw.Replace(&result, node.input(0), SameShape::kByConstruction);
   }
   const Node* inner = node.input(0)->producer();
-  if (!node.Is("Transpose") && (!inner || MovementOf(*inner) == Movement::kNone)) return Outcome::kNoMatch;
+  const bool may_be_reshape = node.Is("Transpose") && result.shape() && std::ranges::count(*result.shape(), 1) > 0;
+  if (!may_be_reshape && (!inner || MovementOf(*inner) == Movement::kNone)) return Outcome::kNoMatch;
 
   ShapeBuilder builder(rw);
   const std::optional<Shortcut> best = BestShortcut(result, builder, {.follows_repeats = true, .min_depth = 1},
@@ -264,6 +265,7 @@ class Region {
 
   // Nothing if the change is impossible, or might be slower.
   std::optional<int> Plan() {
+    if (!LooksPromising()) return std::nullopt;
     for (const auto& [node, passage] : members_) {
       for (Value* input : node->inputs().first(passage.changed_inputs)) {
         if (!Find(input->producer()) && !entries_.contains(input) && !PlanEntry(*input)) return std::nullopt;
@@ -305,6 +307,28 @@ class Region {
   bool IsInside(const Use& use) const {
     const Member* member = Find(use.node);
     return member && use.slot < static_cast<int>(member->passage.changed_inputs);
+  }
+
+  // Whether more of the border could cancel than could not, which takes no layouts to tell.
+  bool LooksPromising() const {
+    const auto cancels = [&](const Node& node) {
+      return Rearranges(node) && node.Is("Transpose") == change_.transposes();
+    };
+    int balance = 0;
+    absl::flat_hash_set<const Value*> seen;
+    for (const auto& [node, passage] : members_) {
+      for (const Value* input : node->inputs().first(passage.changed_inputs)) {
+        const Node* producer = input->producer();
+        if (input->constant() || Find(producer) || !seen.insert(input).second) continue;
+        balance += producer && Rearranges(*producer) ? cancels(*producer) : -change_.Covers(input);
+      }
+      for (const Value* output : node->outputs()) {
+        const auto is_plain = [&](const Use& use) { return !IsInside(use) && !Rearranges(*use.node); };
+        balance += std::ranges::count_if(output->uses(), [&](const Use& use) { return cancels(*use.node); });
+        balance -= std::ranges::any_of(output->uses(), is_plain);
+      }
+    }
+    return balance > 0;
   }
 
   std::optional<Shape> ChangedShape(const Value& value) const {

@@ -337,6 +337,24 @@ Outcome ReshapeIndices(Node& node, Rewriter& rw) {
   return rw.Replace(node.output(), rw.Add("Gather", {inner->input(0), reshaped}, {{"axis", int64_t{*axis}}}));
 }
 
+// One position along an axis needs no Transpose that moves that axis alone.
+Outcome GatherBeforeTranspose(Node& node, Rewriter& rw) {
+  const Node* transpose = ProducedBy(node.input(0), "Transpose");
+  const std::optional<int> axis = AxisOf(node);
+  std::optional<Ints> perm = transpose ? transpose->GetInts("perm") : std::nullopt;
+  const std::optional<int64_t> index = node.GetInt("indices");
+  if (!perm || !axis || !index || node.input(1)->rank() > 1) return Outcome::kNoMatch;
+  const int64_t source_axis = (*perm)[*axis];
+  perm->erase(perm->begin() + *axis);
+  // The axis that a list keeps takes an Unsqueeze, which must be able to merge with the reader.
+  const bool keeps_axis = node.input(1)->rank() == 1;
+  const Node* reader = SoleReader(node.output());
+  if (!std::ranges::is_sorted(*perm) || (keeps_axis && !(reader && reader->Is("Transpose")))) return Outcome::kNoMatch;
+  Value* scalar = rw.Constant(TensorFromInts(DType::kInt64, {}, {&*index, 1}));
+  Value* result = rw.Add("Gather", {transpose->input(0), scalar}, {{"axis", source_axis}});
+  return rw.Replace(node.output(), keeps_axis ? rw.Add("Unsqueeze", {result}, {{"axes", Ints{*axis}}}) : result);
+}
+
 // A reduction can keep or drop its axes by itself.
 Outcome ChangeKeepDims(Node& node, Rewriter& rw) {
   const Node* reduce = node.input(0)->producer();
@@ -410,6 +428,7 @@ std::vector<Rule> SelectionRules() {
       {"slice-of-concat", {"Slice"}, SliceBeforeFunction},
       {"slices-to-split", {"Slice", "Gather"}, JoinIntoSplit},
       {"gather-to-slice", {"Gather"}, SliceForGather},
+      {"gather-of-transpose", {"Gather"}, GatherBeforeTranspose},
       {"gather-nd", {"GatherND"}, GatherForGatherNd},
       {"full-scatter", {"ScatterND"}, DropScatterOnGrid},
       {"reshaped-gather", reshapes, ReshapeIndices},

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import NEWEST, assert_same_outputs, count_operators, normal, optimize, save_model
+from harness import assert_same_outputs, count_operators, normal, optimize, save_model
 
 SIZES = ("B", "S")
 FEEDS = [{"B": 5, "S": 7}, {"B": 1, "S": 2}, {"B": 3, "S": 1}, {"B": 0, "S": 3}, {"B": 2, "S": 0}]
@@ -118,7 +118,7 @@ def check_program(folder, seed, chains):
     result = optimize(source, "--target", "onnx", passes=["simplify"])
     assert len(onnx.load(result).graph.node) < len(onnx.load(source).graph.node)
     feeds = [{"x": normal(sizes["B"], sizes["S"], 6, 1, 4)} for sizes in FEEDS]
-    assert_same_outputs(source, result, feeds, runtimes=[NEWEST], atol=1e-3)
+    assert_same_outputs(source, result, feeds, atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(3))

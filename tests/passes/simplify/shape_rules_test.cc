@@ -203,6 +203,8 @@ TEST_CASE("Gather, Scatter and reductions take their simplest form") {
          {"a = Gather<axis = 1>(x, k2)  y = Unsqueeze(a, #[1])", "y = Gather<axis = 1>(x, #[2])"},
          {"a = Gather<axis = 1>(x, k2)  y = Unsqueeze(a, #[0])"},
          {"a = Slice(fixed, #[1], #[2], #[1])  y = Squeeze(a, #[1])", "y = Gather<axis = 1>(fixed, k1)"},
+         {"a = Transpose<perm = [2,0,1,3]>(heads)  y = Gather(a, k1)", "y = Gather<axis = 2>(heads, k1)"},
+         {"a = Transpose<perm = [2,1,0,3]>(heads)  y = Gather(a, k1)"},
          {"a = Unsqueeze(ids, #[1])  y = GatherND(w, a)", "y = Gather(w, ids)"},
          {"a = ReduceMax<axes = [1], keepdims = 0>(x)  y = Unsqueeze(a, #[1])", "y = ReduceMax<axes = [1]>(x)"},
          {"a = ReduceMax<axes = [1], keepdims = 0>(x)  y = Unsqueeze(a, #[2])"},
