@@ -57,7 +57,7 @@ def folded_outputs(model):
 def test_backend_node_tests_fold_to_their_expected_values(tmp_path):
     by_opset = defaultdict(list)
     for case in backend_cases():
-        by_opset[case.model.opset_import[0].version].append(case)
+        by_opset[max(case.model.opset_import[0].version, 7)].append(case)
     folded, left = [], []
     for opset, cases in by_opset.items():
         onnx.save(with_constant_inputs(cases, opset), tmp_path / "cases.onnx")
