@@ -29,6 +29,7 @@ const Registry& BuiltInPasses() {
     AddRepairPasses(registry);
     AddSimplifyPasses(registry);
     AddFusePasses(registry);
+    AddPrecisionPasses(registry);
     AddStoragePasses(registry);
     return registry;
   }();

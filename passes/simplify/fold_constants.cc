@@ -138,7 +138,9 @@ class Folder {
     const auto is_known = [&](const Value* input) {
       return !input || input->constant() || too_large_.contains(input->producer());
     };
-    if (node.inputs().empty() || !std::ranges::all_of(node.inputs(), is_known)) return Outcome::kNoMatch;
+    // An Identity that is still there gives a graph output its name, and the writer would put it back.
+    if (node.inputs().empty() || node.Is("Identity") || !std::ranges::all_of(node.inputs(), is_known))
+      return Outcome::kNoMatch;
     Group group(too_large_);
     if (!group.AddRoot(node)) return Outcome::kNoMatch;
     if (group.dequantizes()) return rw.Decline("quantized weights stay quantized");

@@ -1,0 +1,38 @@
+#include "passes/precision/exclusions.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace ortopt {
+namespace {
+
+bool Names(const std::string& pattern, const Node& node) {
+  const auto fits = [&](const std::string& name) {
+    return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  };
+  return fits(node.name) ||
+         std::ranges::any_of(node.outputs(), [&](const Value* output) { return output && fits(output->name); }) ||
+         std::ranges::any_of(node.inputs(), [&](const Value* in) { return in && in->constant() && fits(in->name); });
+}
+
+}  // namespace
+
+bool Exclusions::Excludes(const Node& node) const {
+  return std::ranges::any_of(exclude_ops,
+                             [&](const auto& op) { return op == node.op().type || op == node.op().name; }) ||
+         std::ranges::any_of(exclude_nodes, [&](const auto& pattern) { return Names(pattern, node); });
+}
+
+void Exclusions::NoteUnmatched(const Model& model, PassReport& report) const {
+  for (const std::string& pattern : exclude_nodes) {
+    bool matched = false;
+    ForEachNode(model.graph(), [&](const Node& node) { matched = matched || Names(pattern, node); });
+    if (!matched)
+      report.notes.push_back(absl::StrCat("exclude_nodes: no node, output or weight is named '", pattern, "'"));
+  }
+}
+
+}  // namespace ortopt
