@@ -60,10 +60,14 @@ struct KernelMask {
   bool complete = true;
 };
 
-// A kernel aligns its causal mask with the last key only if it knows how many are past ones.
+// Whether the keys are the past ones that the kernel is given, and then one for each query. If not, it aligns a causal
+// mask with the wrong key, and releases up to 1.20 read a key mask with the wrong stride.
+bool HasKeyForEachQuery(const Attention& attention) {
+  return CanUpdateCache(attention) || attention.keys() == attention.queries();
+}
+
 bool IsCausalForKernel(const MaskPattern& pattern, const Attention& attention) {
-  return pattern.causal && pattern.window == 0 &&
-         (CanUpdateCache(attention) || attention.keys() == attention.queries());
+  return pattern.causal && pattern.window == 0 && HasKeyForEachQuery(attention);
 }
 
 std::optional<MaskPattern> ExactPattern(const Attention& attention, Rewriter& rw) {
@@ -74,7 +78,8 @@ std::optional<MaskPattern> ExactPattern(const Attention& attention, Rewriter& rw
 }
 
 KernelMask MultiHeadMask(const Attention& attention, AttentionParts& parts, Rewriter& rw) {
-  const std::optional<MaskPattern> pattern = ExactPattern(attention, rw);
+  std::optional<MaskPattern> pattern = ExactPattern(attention, rw);
+  if (pattern && (pattern->causal || pattern->padding) && !HasKeyForEachQuery(attention)) pattern.reset();
   const bool broadcasts = rw.target().Has(Capability::kAttentionBiasBroadcast);
   const bool has_causal = rw.target().Has(Capability::kAttentionUnidirectional);
   if (pattern && (!pattern->causal || (has_causal && IsCausalForKernel(*pattern, attention)))) {

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from attention_blocks import MASKS, ROTATIONS, SCALES, SIZE, Block
-from harness import NEWEST, assert_same_outputs, count_operators, optimize
+from harness import NEWEST, assert_same_outputs, count_operators, normal, optimize, save_model
 
 FUSED = ("MultiHeadAttention", "Attention")
 BLOCKS = [
@@ -56,6 +56,20 @@ def test_a_query_that_sees_no_key_stays_finite(tmp_path, runtime, key_heads):
     block = Block(key_heads=key_heads, mask="guarded")
     result = optimize(block.save(tmp_path))
     assert np.isfinite(runtime.run(result, block.feed(2, 4, padding=slice(2)))["logits"]).all()
+
+
+def test_cross_attention_with_padded_keys(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+    g (float[B,2,S,8] q, float[B,2,T,8] k, bool[B,T] real) => (float[B,2,S,8] y)
+      <int64[2] axes = {1, 2}, float low = {-1e38}> {
+      kt = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, kt) seen = Unsqueeze(real, axes)
+      m = Where(seen, s, low) p = Softmax(m) y = MatMul(p, k)
+    }"""
+    source = save_model(tmp_path, text)
+    result = optimize(source)
+    assert count_operators(result)["MultiHeadAttention"] == 1
+    real = np.arange(5) < np.array([[5], [2], [4]])
+    assert_same_outputs(source, result, [{"q": normal(3, 2, 2, 8), "k": normal(3, 2, 5, 8), "real": real}])
 
 
 def generate_in_place(model, block, prompt, steps):
