@@ -38,7 +38,11 @@ void FindRepair(const fs::path& path, const Target& target, std::string_view pro
   InferModel(*loaded->model);
   const bool too_new = target.is_auto() && !OldestRuntime(*loaded->model);
   const std::string name = too_new ? "ort" : target.is_auto() ? "" : target.name();
-  if (!Optimize(*loaded->model, {{.target = name, .provider = std::string(provider), .steps = *steps}}).ok()) return;
+  const auto repair = Optimize(*loaded->model, {{.target = name, .provider = std::string(provider), .steps = *steps}});
+  if (!repair.ok()) {
+    result.refusal = repair.status().message();
+    return;
+  }
 
   const std::vector<LoadProblem> remaining = WhyItWillNotLoad(*loaded->model, target);
   if (remaining.size() >= result.problems.size()) return;
@@ -86,10 +90,11 @@ std::string FormatCheck(const CheckResult& result) {
     if (!problem.command.empty()) command = problem.command, ++mended;
     if (++listed > kMaxListed) continue;
     absl::StrAppend(&text, "  ", Printable(problem.place), ": ", Printable(problem.message), "\n");
-    if (problem.command.empty() && !problem.advice.empty())
+    if (problem.command.empty() && !problem.advice.empty() && result.refusal.empty())
       absl::StrAppend(&text, "      to mend it: ", Printable(problem.advice), "\n");
   }
   if (listed > kMaxListed) absl::StrAppend(&text, "  and ", listed - kMaxListed, " more; --json has them all\n");
+  if (!result.refusal.empty()) absl::StrAppend(&text, "\nIt cannot be mended for this target. ", PrintableLines(result.refusal), "\n");
   if (mended == 0) return text;
   return absl::StrCat(text, "\nThis mends ",
                       mended < listed ? "the others"

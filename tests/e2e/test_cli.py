@@ -89,7 +89,7 @@ def test_a_refusal_says_why_on_stderr_and_leaves_no_file(tmp_path, arguments, st
     done = ortopt(*arguments.split(), status=status, cwd=tmp_path)
     assert words in done.stderr
     assert done.stdout == ""
-    assert sorted(os.listdir(tmp_path)) == ["bad.json", "good.json", "model.onnx"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.json", "good.json", "model.onnx"]
 
 
 def test_a_defect_that_remains_is_a_warning_even_when_quiet(tmp_path):
@@ -193,7 +193,7 @@ def test_ctrl_c_during_long_work_cleans_up_and_progress_shows_on_a_terminal(tmp_
     with subprocess.Popen(command, stderr=screen, env={**os.environ, "TMPDIR": str(scratch)}) as process:
         os.close(screen)
         shown = b""
-        while b"verifying" not in shown or not os.listdir(scratch):
+        while b"verifying" not in shown or not any(scratch.iterdir()):
             shown += os.read(terminal, 4096)
         process.send_signal(signal.SIGINT)
         assert process.wait() == -signal.SIGINT

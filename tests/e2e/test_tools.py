@@ -6,9 +6,9 @@ import shlex
 import numpy as np
 import onnx
 import pytest
+from test_cli import ENDLESS
 
 from harness import NEWEST, OLDEST, RunError, normal, optimize, ortopt, save_model
-from test_cli import ENDLESS
 
 
 def text(graph, ir=8, opset=17):
@@ -79,7 +79,8 @@ def test_verify_generates_several_sizes_for_a_decoder_with_a_cache(gpt2_tiny):
 
 
 BRANCHES = """(bool[1] use_cache, float[N] x) => (float[N] y) {
-    y = If<then_branch = t () => (float[N] r) { r = Sin(x) }, else_branch = e () => (float[N] s) { s = Cos(x) }>(use_cache) }"""
+    y = If<then_branch = t () => (float[N] r) { r = Sin(x) },
+           else_branch = e () => (float[N] s) { s = Cos(x) }>(use_cache) }"""
 LOOKUP = """(int64[B,S] ids) => (float[B,S] y) <float[6] table = {1, 2, 3, 4, 5, 6}> { y = Gather(table, ids) }"""
 MASKED = """(int64[B,S] attention_mask) => (int64[B,S] y) { y = Identity(attention_mask) }"""
 SIZED = """(float[B,C,T] x) => (float[B,13] y) <float[13] zeros = {0,0,0,0,0,0,0,0,0,0,0,0,0}> {
