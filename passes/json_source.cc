@@ -25,6 +25,7 @@ std::string ExplainSyntaxError(std::string_view what) {
       absl::StrContains(what, "unexpected '}'; expected string literal")) {
     return "JSON allows no comma before a closing bracket; remove it";
   }
+  if (absl::StrContains(what, "empty input")) return "the file is empty";
   const size_t dash = what.find(" - ");
   return absl::StrCat("not valid JSON: ", what.substr(dash == what.npos ? what.find("] ") + 2 : dash + 3, 200));
 }

@@ -21,7 +21,8 @@ std::vector<Anchor> FindAnchors(const Graph& graph) {
   std::vector<Anchor> anchors;
   absl::flat_hash_map<std::pair<int, Ints>, int> kinds;
   for (const Node& node : graph.nodes()) {
-    if (node.op().traits.elementwise || node.Is("Slice") || node.Is("Identity")) continue;
+    // Tables and masks are often read by the first layer alone.
+    if (node.op().traits.elementwise || node.Is("Gather") || node.Is("Slice") || node.Is("Identity")) continue;
     for (const Value* input : node.inputs()) {
       if (!input || !input->initializer()) continue;
       const Ints& dims = input->initializer()->dims();

@@ -51,12 +51,21 @@ const Node* ContractionAfter(const Node& softmax) {
   return nullptr;
 }
 
+// Heads may be folded into the batch, as in [8 * batch, query, key], or into the queries.
+int64_t HeadsOfScores(const Value& scores) {
+  const auto factor = [&](int axis) {
+    const Dim dim = (*scores.shape())[axis];
+    return dim.offset() == 0 && !dim.is_constant() && dim.terms().size() == 1 ? dim.terms()[0].coefficient : 1;
+  };
+  if (scores.rank() == 4) return SizeAt(&scores, 1) * factor(2);
+  return scores.rank() == 3 && factor(0) > 1 ? factor(0) : 0;
+}
+
 std::optional<AttentionGroup> AsAttention(const Node& node) {
   if (node.Is("Softmax")) {
     const Node* contraction = ContractionAfter(node);
     if (!contraction || node.output()->rank().value_or(3) < 3) return std::nullopt;
-    const int64_t heads = node.output()->rank() == 4 ? SizeAt(node.output(), 1) : 0;
-    return AttentionGroup{"Softmax", heads, SizeAt(contraction->output(), -1)};
+    return AttentionGroup{"Softmax", HeadsOfScores(*node.output()), SizeAt(contraction->output(), -1)};
   }
   if (!node.known() || !node.op().type.ends_with("Attention")) return std::nullopt;
   if (node.output() && node.output()->rank() == 4) {

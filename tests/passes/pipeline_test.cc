@@ -121,7 +121,8 @@ TEST_CASE("An error in a pipeline gives its line, its cause and the nearest name
       {"{\n\"input\": \"mod\xE8le.onnx\"}", "p.json:2: this line is not UTF-8"},
       {std::string("\xFF\xFE{\0}\0", 6), "p.json:1: this is UTF-16"},
       {std::string(100000, '['), "p.json:1: values are nested more than 64 deep"},
-      {"", "p.json:1: not valid JSON"},
+      {"", "p.json:1: the file is empty"},
+      {"{\n\"passes\" []}", "p.json:2: not valid JSON"},
       {"[]", "p.json:1: a pipeline must be an object"},
       {"{}", "p.json:1: the key 'passes' is missing"},
   };

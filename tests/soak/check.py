@@ -22,6 +22,7 @@ def backend_models(folder: Path) -> Iterator[Path]:
         warnings.simplefilter("ignore")
         cases = collect_testcases(None)
     for case in cases:
+        assert case.model
         onnx.save(case.model, folder / f"{case.name}.onnx")
         yield folder / f"{case.name}.onnx"
 

@@ -2,7 +2,7 @@
 // those sizes contradict the graph, a small search mends them. The runtime has the last word on what a model accepts.
 #include <algorithm>
 #include <random>
-#include <set>
+#include <map>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
@@ -22,10 +22,11 @@ enum class Role { kBatch, kSequence, kPast, kMask, kImage, kOther };
 
 struct Profile {
   int64_t batch, sequence, past, image;
+  int64_t step = 0;  // Between the lengths of different sequences, such as an encoder's and a decoder's.
 };
 
 // A prompt after a past, one new token, a first prompt twice, and all sizes alike.
-constexpr Profile kProfiles[] = {{2, 5, 3, 64}, {1, 1, 4, 32}, {3, 4, 0, 96}, {1, 7, 0, 64}, {2, 2, 2, 32}};
+constexpr Profile kProfiles[] = {{2, 5, 3, 64}, {1, 1, 4, 32}, {3, 4, 0, 96}, {1, 7, 0, 64, 2}, {2, 2, 2, 32}};
 
 bool NameHas(const Value& value, std::string_view word) { return absl::StrContainsIgnoreCase(value.name, word); }
 
@@ -114,6 +115,9 @@ class Sizer {
     sizes_.clear();
     for (const Variable& variable : variables_)
       sizes_.push_back(variable.fixed.value_or(by_role[static_cast<int>(variable.role)]));
+    if (const auto sequences = by_role_.find(Role::kSequence); sequences != by_role_.end()) {
+      for (int64_t i = 0; i < std::ssize(sequences->second); ++i) sizes_[sequences->second[i]] += i % 2 * profile.step;
+    }
     trials_ = 0;
     for (Verdict verdict = Try(); verdict.contradicted && Improve(verdict);) continue;
   }
@@ -184,7 +188,7 @@ class Sizer {
       for (size_t i = 0; group.size() > 1 && i < group.size(); ++i) groups.push_back({group[i]});
     }
     Ints candidates = verdict.hints;
-    for (const auto& [role, group] : by_role_) candidates.push_back(sizes_[group[0]]);
+    for (const std::vector<int>& group : groups) candidates.push_back(sizes_[group[0]]);
     candidates.insert(candidates.end(), {1, 224, 256, 384});
     const Ints start = sizes_;
     Ints best = start;
