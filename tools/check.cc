@@ -94,7 +94,8 @@ std::string FormatCheck(const CheckResult& result) {
       absl::StrAppend(&text, "      to mend it: ", Printable(problem.advice), "\n");
   }
   if (listed > kMaxListed) absl::StrAppend(&text, "  and ", listed - kMaxListed, " more; --json has them all\n");
-  if (!result.refusal.empty()) absl::StrAppend(&text, "\nIt cannot be mended for this target. ", PrintableLines(result.refusal), "\n");
+  if (!result.refusal.empty())
+    absl::StrAppend(&text, "\nIt cannot be mended for this target. ", PrintableLines(result.refusal), "\n");
   if (mended == 0) return text;
   return absl::StrCat(text, "\nThis mends ",
                       mended < listed ? "the others"

@@ -21,7 +21,7 @@ struct CheckResult {
   std::string model;
   std::string target;             // As resolved; empty if the graph could not be read.
   std::vector<Problem> problems;  // None if the model loads.
-  std::string refusal;  // Why the repair passes refuse the model, if they do.
+  std::string refusal;            // Why the repair passes refuse the model, if they do.
 };
 
 // A file that cannot be read as a model is a problem, not an error.

@@ -217,7 +217,8 @@ std::string ToJson(const CheckResult& result) {
   return Dump({{"model", result.model},
                {"target", OrNull(result.target)},
                {"loads", result.problems.empty()},
-               {"problems", Encode(result.problems)}, {"refusal", OrNull(result.refusal)}});
+               {"problems", Encode(result.problems)},
+               {"refusal", OrNull(result.refusal)}});
 }
 
 std::string ToJson(const Inspection& inspection) {

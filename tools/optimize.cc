@@ -1,6 +1,8 @@
 #include "tools/optimize.h"
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
@@ -113,11 +115,16 @@ absl::StatusOr<Verification> Verify(LoadedModel& source, const OptimizeOptions& 
   if (verification.verdict != Verification::Verdict::kMismatch) return verification;
   const absl::StatusOr<std::string> blame = Blame(source.files[0].path, options, verifier, scratch);
   if (absl::IsCancelled(blame.status())) return blame.status();
-  return absl::DataLossError(absl::StrFormat(
-      "%s.\n%s\nNothing was written. If the pass is meant to lose precision, raise --rtol (%g) or --atol (%g).",
-      FormatVerdict(verification),
-      blame.ok() ? *blame : absl::StrCat("The pass was not found: ", blame.status().message()),
-      verification.tolerance.rtol, verification.tolerance.atol));
+  std::string message =
+      absl::StrCat(FormatVerdict(verification), ".\n",
+                   blame.ok() ? *blame : absl::StrCat("The pass was not found: ", blame.status().message()),
+                   "\nNothing was written.");
+  const auto is_finite = [](const OutputError& error) { return std::isfinite(error.largest_error); };
+  if (!verification.outputs.empty() && std::ranges::all_of(verification.outputs, is_finite)) {
+    absl::StrAppendFormat(&message, " If the pass is meant to lose precision, raise --rtol (%g) or --atol (%g).",
+                          verification.tolerance.rtol, verification.tolerance.atol);
+  }
+  return absl::DataLossError(message);
 }
 
 absl::StatusOr<Report> RunAndVerify(LoadedModel& source, const OptimizeOptions& options) {

@@ -1,8 +1,8 @@
 // Each dynamic dimension gets a role from its place, and a size from each of a few profiles. Where inference shows that
 // those sizes contradict the graph, a small search mends them. The runtime has the last word on what a model accepts.
 #include <algorithm>
-#include <random>
 #include <map>
+#include <random>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
