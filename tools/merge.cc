@@ -50,13 +50,15 @@ absl::Status CheckAlike(const Port& port) {
 // long as the tokens in one, and longer in the other, needs a name of its own.
 class DimNames {
  public:
-  // A dimension that both models call the same keeps its name, also in the ports that only one of them has.
+  // A dimension that both models call the same keeps its name, also in the ports that only the decoder has. Until there
+  // is a cache, callers pass a dummy for it, of which only the batch size is right.
   void Reserve(const Port& port) {
     if (!port.plain || !port.cached || !port.plain->shape || !port.cached->shape) return;
     for (size_t axis = 0; axis < port.plain->shape->size(); ++axis) {
       const std::string& name = (*port.plain->shape)[axis].name;
       if (!IsNamed((*port.plain->shape)[axis]) || name != (*port.cached->shape)[axis].name) continue;
-      names_[{name, name}] = names_[{name, ""}] = names_[{"", name}] = name;
+      names_[{name, name}] = names_[{name, ""}] = name;
+      if (axis == 0) names_[{"", name}] = name;
       taken_.insert(name);
     }
   }
@@ -89,7 +91,7 @@ class DimNames {
     if (wishes.empty()) return "";
     std::string& name = names_[{Key(plain), Key(cached)}];
     for (size_t i = 0; name.empty(); ++i) {
-      std::string wish = i < wishes.size() ? wishes[i] : absl::StrCat(wishes.front(), "_", taken_.size() + i);
+      std::string wish = i < wishes.size() ? wishes[i] : absl::StrCat(wishes.front(), "_", i + 1);
       if (taken_.insert(wish).second) name = std::move(wish);
     }
     return name;

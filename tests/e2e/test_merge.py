@@ -47,6 +47,21 @@ def test_each_branch_matches_its_model_and_weights_are_stored_once(tmp_path, mod
     assert not {"If", "Tanh"} & set(count_operators(cached))
 
 
+def test_dimensions_share_a_name_only_if_they_are_equal_in_both_branches(tmp_path, models):
+    text = WITH_CACHE.replace("past)", "past, float[batch,frames,64] encoded, float[batch,frames] past_cross)")
+    twin = save_model(tmp_path, text, {"renamed": normal(64, 64)}, "twin.onnx")
+    ortopt("merge", models[0], twin, "-o", tmp_path / "merged.onnx")
+    inputs = onnx.load(tmp_path / "merged.onnx").graph.input
+    assert {value.name: [dim.dim_param for dim in value.type.tensor_type.shape.dim[:2]] for value in inputs} == {
+        "x": ["batch", "seq"],
+        "mask": ["batch", "total"],
+        "encoded": ["batch", "frames"],
+        "past": ["batch", "past_seq"],
+        "past_cross": ["batch", "frames_2"],
+        "use_cache_branch": [""],
+    }
+
+
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
