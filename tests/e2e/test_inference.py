@@ -1,4 +1,4 @@
-"""Inferred types and shapes against ONNX's backend node tests, and against ONNX Runtime on the sample model."""
+"""Inferred types and shapes against ONNX's backend node tests, and against ONNX Runtime on real kernels."""
 
 import json
 import warnings
@@ -10,7 +10,7 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from harness import NEWEST, optimize, ortopt, random_feed
+from harness import NEWEST, optimize, ortopt, random_feed, save_model
 from tests.soak.shapes import Sizes, with_all_values_as_outputs, wrong_shapes
 
 OLDEST_OPSET = 7
@@ -96,3 +96,58 @@ def test_every_value_of_gpt2_has_its_inferred_shape(gpt2_tiny):
         sizes = {"batch_size": batch, "sequence_length": new, "past_sequence_length": past}
         feed = random_feed(gpt2_tiny, **sizes, total_sequence_length=past + new)
         assert wrong_shapes(inferred, feed, NEWEST.run(exposed, feed)) == []
+
+
+CONTRIB = """<ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]>
+g (float[B,S,16] x, float[B,S,8] kv, float[B,2,P,8] past, float[B,1,P,8] past_kv, float[2,B,2,P,8] both, float[16] row,
+   float[16,48] qkv, float[48] qkv_bias, int32[B,S] ids, float[9,16] table, uint8[6,1,8] codes, float[6] scales,
+   uint8[9,8] packed, float[9,1] steps, int8[16,6] w8, uint8[B,4,S,7] image, float[4,4,1,3] kernel, float[9,4] angles)
+  => (float[B,S,16] y) <float unit = {0.1}, uint8 zero = {0}, int64[1] l1 = {1}, int64[1] l0 = {0}> {
+  y = com.microsoft.BiasGelu(x, row)
+  skip, "", "", sum = com.microsoft.SkipLayerNormalization(x, y, row)
+  rms, rms_inverse = SimplifiedLayerNormalization(x, row)
+  norm, mean, inverse = LayerNormalization<axis = -1>(x, row)
+  embedded, mask_index, embedding_sum = com.microsoft.EmbedLayerNormalization(ids, "", table, table, "", row, row)
+  turned = com.microsoft.RotaryEmbedding(x, l0, angles, angles)
+  projected, present = com.microsoft.Attention<num_heads = 2>(x, qkv, qkv_bias, "", both)
+  mha, mha_k, mha_v = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, x, "", "", "", past, past)
+  narrow = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, kv)
+  standard, k, v, qk = Attention<q_num_heads = 2, kv_num_heads = 1>(x, kv, kv, "", past_kv, past_kv)
+  lengths = Shape<start = 2, end = 3>(k)
+  total = Cast<to = 6>(lengths)
+  last = Sub(lengths, l1)
+  batch = Shape<end = 1>(x)
+  each = Expand(last, batch)
+  ends = Cast<to = 6>(each)
+  gqa, gqa_k, gqa_v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(
+      x, kv, kv, past_kv, past_kv, ends, total)
+  fused = com.microsoft.FusedMatMul<transA = 1>(x, kv)
+  batched = com.microsoft.FusedMatMul<transBatchA = 1, transBatchB = 1, transB = 1>(x, x)
+  nbits = com.microsoft.MatMulNBits<K = 16, N = 6, bits = 4, block_size = 16>(x, codes, scales)
+  gathered = com.microsoft.GatherBlockQuantized<block_size = 16>(packed, ids, steps)
+  dynamic = com.microsoft.DynamicQuantizeMatMul(x, w8, scales)
+  q, q_scale, q_zero = DynamicQuantizeLinear(x)
+  to_float = com.microsoft.MatMulIntegerToFloat(q, w8, q_scale, scales)
+  added = com.microsoft.QLinearAdd(q, unit, zero, q, unit, zero, unit, zero)
+  joined = com.microsoft.QLinearConcat<axis = 1>(unit, zero, q, unit, zero, q, unit, zero)
+  pooled = com.microsoft.QLinearGlobalAveragePool<channels_last = 1>(image, unit, zero, unit, zero)
+  averaged = com.microsoft.QLinearAveragePool<kernel_shape = [1, 3], strides = [2, 2]>(image, unit, zero, unit, zero)
+  real = DequantizeLinear(image, unit)
+  convolved = com.microsoft.FusedConv<activation = "Relu", strides = [2, 1]>(real, kernel)
+}"""
+
+
+def test_contrib_operators_have_their_inferred_shapes(tmp_path):
+    source = save_model(tmp_path, CONTRIB)
+    inferred = onnx.load(optimize(source, passes=["infer-shapes"]))
+    onnx.save(with_all_values_as_outputs(inferred), tmp_path / "exposed.onnx")
+    vague = [
+        value.name
+        for value in inferred.graph.value_info
+        if not value.type.tensor_type.HasField("shape") or 'dim_param: "dim_' in str(value)
+    ]
+    assert not vague
+    assert len(inferred.graph.value_info) >= sum(bool(name) for node in inferred.graph.node for name in node.output) - 1
+    for batch, new, past in [(1, 3, 2), (3, 1, 4)]:
+        feed = random_feed(source, B=batch, S=new, P=past)
+        assert wrong_shapes(inferred, feed, NEWEST.run(tmp_path / "exposed.onnx", feed)) == []

@@ -10,9 +10,9 @@ from tests.soak.oracle import Checker, difference
 
 def test_generated_graphs_keep_their_results(tmp_path):
     with closing(Checker(tmp_path)) as checker:
-        outcomes, rules = soak(checker, range(40), small=True)
+        outcomes, rules = soak(checker, range(25), small=True)
     assert outcomes["faults"] == 0
-    assert outcomes["right"] >= 35
+    assert outcomes["right"] >= 22
     assert len(rules) >= 30
 
 

@@ -123,6 +123,9 @@ class Checker:
         try:
             outputs = runtime.run_all(model, feeds, optimize)
         except RunError as error:
+            # The runtime's own optimizer fuses a Transpose into a MatMul of doubles, for which it has no kernel.
+            if optimize and "MatMul_With_Transpose" in str(error) and "FusedMatMul" in str(error):
+                return None
             return "failure", str(error)[-400:]
         for got, want in zip(outputs, expected, strict=True):
             if text := difference(got, want, tolerance):
