@@ -1,5 +1,7 @@
 // Weight-only quantization in blocks: MatMulNBits for products, GatherBlockQuantized for embeddings.
+#include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
@@ -63,13 +65,18 @@ class BlockQuantization {
     if (weighted.node.Is("com.microsoft.Attention")) return rw.Decline("Attention has no form with blocks of weights");
     if (weighted.weight.rows() * 2 < options_.block_size) return rw.Decline("most of each block would be padding");
 
-    const Stored stored = Store(weighted.weight, options_.symmetric, rw);
-    Attributes attributes = {{"K", weighted.weight.rows()},
-                             {"N", weighted.weight.columns()},
-                             {"bits", options_.bits},
-                             {"block_size", options_.block_size}};
-    if (options_.accuracy_level != 0) attributes.push_back({"accuracy_level", options_.accuracy_level});
-    Value* product = rw.Add(kMatMulNBits, {weighted.input, stored.codes, stored.scales, stored.zeros}, attributes);
+    Value* product = AddProduct(weighted, options_.symmetric, rw);
+    // Some releases load zero points that they then misread, so raising the target would not keep the result from them.
+    if (const absl::Status status = named_target_.Accepts(*product->producer()); !status.ok() && !options_.symmetric) {
+      Value* symmetric = AddProduct(weighted, true, rw);
+      if (named_target_.Accepts(*symmetric->producer()).ok()) {
+        rw.RemoveIfDead(std::exchange(product, symmetric)->producer());
+        const std::string note = absl::StrCat("some weights are symmetric after all, since ", status.message());
+        if (std::ranges::count(rw.report().notes, note) == 0) rw.report().notes.push_back(note);
+      } else {
+        rw.RemoveIfDead(symmetric->producer());
+      }
+    }
     product->producer()->name = weighted.node.name;
     return rw.Replace(weighted.node.output(), weighted.Finish(product, rw), SameShape::kByConstruction);
   }
@@ -92,12 +99,20 @@ class BlockQuantization {
     Value* zeros = nullptr;
   };
 
+  Value* AddProduct(const WeightedNode& weighted, bool symmetric, Rewriter& rw) {
+    const Stored stored = Store(weighted.weight, symmetric, rw);
+    Attributes attributes = {{"K", weighted.weight.rows()},
+                             {"N", weighted.weight.columns()},
+                             {"bits", options_.bits},
+                             {"block_size", options_.block_size}};
+    if (options_.accuracy_level != 0) attributes.push_back({"accuracy_level", options_.accuracy_level});
+    return rw.Add(kMatMulNBits, {weighted.input, stored.codes, stored.scales, stored.zeros}, attributes);
+  }
+
   // Tables are always symmetric: releases disagree on how their zero points are packed.
   Outcome QuantizeLookup(const WeightedNode& weighted, Rewriter& rw) {
     const Weight& table = weighted.weight;
-    if (options_.embeddings == false || (!options_.embeddings && !named_target_.allows_contrib())) {
-      return Outcome::kNoMatch;
-    }
+    if (options_.embeddings == false) return Outcome::kNoMatch;
     if (table.rows() % options_.block_size != 0) return rw.Decline("its rows are not a whole number of blocks");
     // The codes keep the shape that MatMulNBits needs, so that an output layer that is tied to the table shares them.
     const Stored stored = Store(table, true, rw);
@@ -142,8 +157,11 @@ struct Int4 {
       "Quantize the weights of MatMul, Gemm and embeddings to 4 or 8 bits, in blocks. This loses precision.";
 
   static absl::Status Run(Model& model, const Options& options, PassContext& context) {
-    BlockQuantization quantization(options, context.target);
-    ABSL_RETURN_IF_ERROR(QuantizeWeightedNodes(model, kName, options, context.target.Raised(), context.report,
+    // For plain ONNX, fit-target spells the runtime's operators out afterwards, and the weights stay packed.
+    ABSL_ASSIGN_OR_RETURN(const Target target, context.target.standard_only() ? Target::Resolve("ort", "", model)
+                                                                              : absl::StatusOr<Target>(context.target));
+    BlockQuantization quantization(options, target);
+    ABSL_RETURN_IF_ERROR(QuantizeWeightedNodes(model, kName, options, target.Raised(), context.report,
                                                std::bind_front(&BlockQuantization::Apply, &quantization)));
     quantization.FoldReshapes(model);
     return absl::OkStatus();

@@ -138,6 +138,15 @@ def test_int4_products_and_lookups(tmp_path, options, limit):
     assert error(source, result) < limit
 
 
+@pytest.mark.parametrize("target", ["auto", "ort-1.16", "onnx"])
+def test_int4_with_zero_points_is_right_on_the_oldest_runtime(tmp_path, target):
+    # An odd number of blocks, whose zero points 1.16 would misread.
+    source = save_model(tmp_path, HEAD + PRODUCTS, PRODUCT_WEIGHTS)
+    result = optimize(source, "--target", target, passes=[{"pass": "int4", "symmetric": False, "block_size": 16}])
+    assert weights_of(result)["w_Q4"].dtype == np.uint8
+    assert error(source, result, runtime=OLDEST) < 0.14
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_int4_search_beats_plain_rounding(tmp_path, symmetric, dtype):
@@ -149,7 +158,7 @@ def test_int4_search_beats_plain_rounding(tmp_path, symmetric, dtype):
         tmp_path, HEAD + f"({kind}[n,150] x) => ({kind}[n,1100] y) {{ y = MatMul(x, w) }}", {"w": weight}
     )
     searched, plain = (
-        error(source, optimize(source, passes=[step]), {"x": np.eye(150, dtype=dtype)})
+        error(source, optimize(source, "--target", "ort", passes=[step]), {"x": np.eye(150, dtype=dtype)})
         for step in ({"pass": "int4", "symmetric": symmetric, "search": search} for search in (True, False))
     )
     assert searched < 0.97 * plain < 0.09
