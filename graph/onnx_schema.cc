@@ -98,6 +98,25 @@ bool IsWithdrawn(const onnx::OpSchema& schema) { return schema.Deprecated() && s
 std::optional<onnx::FunctionProto> BuildBody(const onnx::OpSchema& schema, const Node& node) {
   const auto opset = static_cast<int>(std::min(node.graph().model().opset(), NewestKnownOpset()));
   if (const onnx::FunctionProto* body = schema.GetFunction(opset)) return *body;
+  if (!schema.HasContextDependentFunction()) return std::nullopt;
+
+  onnx::NodeProto call;
+  std::vector<onnx::TypeProto> types;
+  std::vector<Dim> symbols;
+  for (const Value* input : node.inputs()) {
+    call.add_input(input ? "present" : "");
+    types.push_back(input ? ToProto(input->facts(), symbols) : onnx::TypeProto());
+  }
+  for (const Value* output : node.outputs()) call.add_output(output ? "present" : "");
+  for (const Attribute& attribute : node.attributes()) {
+    if (!AddAttribute(attribute, call)) return std::nullopt;
+  }
+  try {
+    schema.Verify(call);
+    onnx::FunctionProto body;
+    if (schema.BuildContextDependentFunction(onnx::FunctionBodyBuildContextImpl(call, types), body, opset)) return body;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): that is how libonnx says that it has no body.
+  }
   return std::nullopt;
 }
 

@@ -85,7 +85,13 @@ bool IsIndifferentToWidth(const Node& node) {
 
 Lowered CopyInType(Node& node, Builder& b, DType from, DType to, absl::FunctionRef<bool(const Node&)> suits) {
   Values inputs(node.inputs().begin(), node.inputs().end());
-  for (Value*& input : inputs) input = input && input->dtype() == from ? b.Cast(input, to) : input;
+  const Signature& signature = *node.op().signature;
+  for (int slot = 0; slot < std::ssize(inputs); ++slot) {
+    if (!inputs[slot] || inputs[slot]->dtype() != from || !signature.input(slot)) continue;
+    // An input such as Where's condition keeps its type.
+    const DTypeSet allowed = signature.type_variables[signature.input(slot)->type_variable].dtypes;
+    if (allowed.Contains(to)) inputs[slot] = b.Cast(inputs[slot], to);
+  }
   Values results = b.Copy(node, inputs);
   const auto first = std::ranges::find_if(results, std::identity());
   if (first == results.end() || (*first)->producer()->defective || !suits(*(*first)->producer())) return Values();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "passes/repair/lowerings.h"
@@ -257,6 +258,17 @@ Lowered SplitBySizes(Node& node, Builder& b) {
   return b.Op("Split", {node.input(0), b.List(sizes)}, AttributesWithout(node, "num_outputs"), count);
 }
 
+Lowered SplitAsSlices(Node& node, Builder& b) {
+  if (!node.input(1) || node.GetInts("split")) return Kept();
+  Values parts;
+  Value* start = b.List({0});
+  for (int64_t index = 0; index < std::ssize(node.outputs()); ++index) {
+    Value* end = b.Add(start, b.Gather(node.input(1), b.List({index}), 0));
+    parts.push_back(b.Slice(node.input(0), node.GetInt("axis").value_or(0), std::exchange(start, end), end));
+  }
+  return parts;
+}
+
 // `values` has `copies` runs with an element for each of `axes`. Gives runs with one for every axis, from `defaults`.
 Lowered ForEveryAxis(Builder& b, Value* values, Value* defaults, const Ints& axes, int rank, int copies) {
   Ints indices;
@@ -385,6 +397,7 @@ constexpr auto kChanges = std::to_array<OpsetChange>({
     {"Reduce", 13, kDown, ReduceWithPlainAxes},
     {"Resize", 13, kDown, ResizeWithAllInputs},
     {"Softmax", 13, kDown, SoftmaxOnLastAxis},
+    {"Split", 13, kDown, SplitAsSlices},
     {"Reshape", 14, kDown, ReshapeWithoutAllowZero},
     {"Shape", 15, kDown, ShapeWithoutRange},
     {"RoiAlign", 16, kDown, nullptr, RoiAlignDownTo15},
