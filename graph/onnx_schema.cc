@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <exception>
-#include <limits>
 #include <map>
 #include <mutex>
 #include <string>
@@ -15,6 +14,8 @@
 #include "graph/model.h"
 #include "graph/onnx_function.h"
 #include "graph/op.h"
+#include "onnx/defs/operator_sets.h"
+#include "onnx/defs/operator_sets_ml.h"
 #include "onnx/defs/schema.h"
 
 namespace ortopt {
@@ -22,6 +23,23 @@ namespace {
 
 using Arity = Signature::Parameter::Arity;
 using FormalParameter = onnx::OpSchema::FormalParameter;
+
+struct SchemaBuilder {
+  std::string_view type;
+  int version;
+  bool is_ml;
+  onnx::OpSchema (*build)();
+};
+
+// libonnx's registry builds all of its schemas at once, which takes longer than optimizing a small model.
+#define ORTOPT_SCHEMA(domain, version, type)              \
+  {#type, version, std::string_view(#domain) == "OnnxML", \
+   &onnx::GetOpSchema<onnx::ONNX_OPERATOR_SET_SCHEMA_CLASS_NAME(domain, version, type)>},
+constexpr SchemaBuilder kSchemaBuilders[] = {
+    // NOLINT(modernize-avoid-c-arrays): the included file decides the size.
+#include "onnx_schemas.inc"
+};
+#undef ORTOPT_SCHEMA
 
 Signature::TypeVariable TypeVariableOf(const FormalParameter& parameter) {
   Signature::TypeVariable variable{.name = parameter.GetTypeStr()};
@@ -147,8 +165,19 @@ std::optional<OnnxFunction> FindOnnxFunction(const Node& node) {
 
 const onnx::OpSchema* FindOnnxSchema(std::string_view domain, std::string_view type, int64_t version) {
   if (!domain.empty() && domain != kMlDomain) return nullptr;
-  const auto bounded = static_cast<int>(std::clamp<int64_t>(version, 0, std::numeric_limits<int>::max()));
-  return onnx::OpSchemaRegistry::Schema(std::string(type), bounded, std::string(domain));
+  const SchemaBuilder* found = nullptr;
+  for (const SchemaBuilder& builder : kSchemaBuilders) {
+    if (builder.type != type || builder.is_ml == domain.empty() || builder.version > version) continue;
+    if (!found || builder.version > found->version) found = &builder;
+  }
+  if (!found) return nullptr;
+
+  static std::mutex mutex;
+  static auto& schemas = *new std::map<const SchemaBuilder*, onnx::OpSchema>;
+  const std::scoped_lock lock(mutex);
+  const auto [entry, is_new] = schemas.try_emplace(found);
+  if (is_new) (entry->second = found->build()).Finalize();
+  return &entry->second;
 }
 
 const Signature* FindSignature(std::string_view domain, std::string_view type, int64_t version) {

@@ -90,6 +90,7 @@ absl::StatusOr<Target> Target::Resolve(std::string_view name, std::string_view p
   ABSL_RETURN_IF_ERROR(CheckNames(name, provider));
   Target target;
   target.runtimes_ = OnProvider(provider);
+  target.source_opset_ = source.opset();
   if (const std::optional<int> minor = ParseRelease(name)) {
     target.runtimes_.releases = Releases::From(*minor);
     return target;
@@ -149,7 +150,10 @@ bool Target::MayEmit(const Op& op, DType dtype) const {
 
 bool Target::HasKernel(const Op& op, DType dtype) const {
   if (!MayEmit(op, dtype)) return false;
-  return (!includes_cpu() && HasFusedCudaKernel(op, dtype)) || (runtimes_.releases - RunsOnCpu(op, dtype)).empty();
+  if (!includes_cpu() && HasFusedCudaKernel(op, dtype)) return true;
+  // The opset itself matters to a few kernels. The source's serves unless a pass has moved away from it.
+  const bool unmoved = op.domain.empty() && FindSignature("", op.type, source_opset_) == op.signature;
+  return (runtimes_.releases - RunsOnCpu(op, unmoved ? source_opset_ : op.signature->since_version, dtype)).empty();
 }
 
 bool Target::HasNativeKernel(const Op& op, DType dtype) const {

@@ -68,6 +68,7 @@ class Target {
 
   Mode mode_ = Mode::kNamedRelease;
   Runtimes runtimes_ = {Releases::Known()};
+  int64_t source_opset_ = 0;
   bool newer_than_known_ = false;  // No release that we know loads the source's versions.
 };
 

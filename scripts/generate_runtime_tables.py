@@ -22,13 +22,12 @@ CONTRIB = "com.microsoft"
 CONTRIB_IN_STANDARD_DOMAIN = {"LayerNormalization", "SimplifiedLayerNormalization"}
 
 # Defaults that the kernels have and the schemas leave out.
-ROTARY_DEFAULTS = {"interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0, "is_packed_batching": 0}
 KERNEL_DEFAULTS: dict[str, dict[str, float]] = {
     "Attention": {"mask_filter_value": -10000.0, "do_rotary": 0, "past_present_share_buffer": 0},
     "QAttention": {"mask_filter_value": -10000.0, "do_rotary": 0, "past_present_share_buffer": 0},
     "MultiHeadAttention": {"mask_filter_value": -10000.0},
     "GroupQueryAttention": {"do_rotary": 0, "rotary_interleaved": 0, "softcap": 0.0},
-    "RotaryEmbedding": ROTARY_DEFAULTS,
+    "RotaryEmbedding": {"interleaved": 0, "num_heads": 0, "rotary_embedding_dim": 0, "is_packed_batching": 0},
 }
 
 Json = dict[str, Any]
@@ -166,7 +165,7 @@ def format_kernel(kernel: Kernel, newest: Json) -> str:
 def is_function(schema: Json) -> bool:
     if is_contrib(schema) or not onnx.defs.has(schema["name"], schema["since"], schema["domain"]):
         return False
-    standard = onnx.defs.get_schema(schema["name"], schema["since"], schema["domain"])
+    standard: Any = onnx.defs.get_schema(schema["name"], schema["since"], schema["domain"])
     return bool(standard.function_opset_versions or standard.context_dependent_function_opset_versions)
 
 

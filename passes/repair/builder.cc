@@ -99,6 +99,19 @@ Value* Builder::PadEnd(Value* x, int rank, int axis, Size count) {
   return Op("Pad", {x, List(pads)});
 }
 
+Attributes AttributesWithout(const Node& node, std::string_view name) {
+  Attributes attributes = node.attributes();
+  std::erase_if(attributes, [&](const Attribute& attribute) { return attribute.name == name; });
+  return attributes;
+}
+
+void RenameAttribute(Node& node, std::string_view from, std::string_view to) {
+  const auto found = std::ranges::find(node.attributes(), from, &Attribute::name);
+  if (found == node.attributes().end()) return;
+  node.SetAttribute({std::string(to), found->value});
+  node.RemoveAttribute(from);
+}
+
 absl::Status CheckOnly(const Node& node, size_t num_inputs, std::initializer_list<std::string_view> attributes) {
   const Signature& signature = *node.op().signature;
   for (size_t slot = num_inputs; slot < node.inputs().size(); ++slot) {

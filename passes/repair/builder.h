@@ -89,6 +89,9 @@ absl::Status Unsupported(const Parts&... parts) {
   return absl::FailedPreconditionError(absl::StrCat(parts...));
 }
 
+Attributes AttributesWithout(const Node& node, std::string_view name);
+void RenameAttribute(Node& node, std::string_view from, std::string_view to);
+
 // Refuses a node with an input past the first `num_inputs`, or with an attribute that is not listed and does not have
 // its default.
 absl::Status CheckOnly(const Node& node, size_t num_inputs, std::initializer_list<std::string_view> attributes);

@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -23,8 +25,10 @@ using enum OpsetChange::Direction;
 
 // The IR understands no opset below this, so older nodes reach it in one step.
 constexpr int64_t kFirstUnderstood = 7;
-// libonnx may end before this. Up to here, its operators only gained types, attributes and ranks, all of which show.
+// libonnx may end before this. opset_changes.cc knows what changed up to here.
 constexpr int64_t kNewestSource = 29;
+// Each step takes a few rounds. The cap stops lowerings that undo each other.
+constexpr int kMaxRounds = 200;
 
 // Contrib LayerNormalization is a different operator from the standard one.
 const Signature* StandardSignature(const Op& op, int64_t opset) {
@@ -61,6 +65,8 @@ bool Agrees(const Signature& signature, const Node& node) {
   }
   return true;
 }
+
+bool Fits(const Signature& signature, const Node& node) { return Allows(signature, node) && Agrees(signature, node); }
 
 std::string TypesOf(const Node& node) {
   std::string text;
@@ -147,9 +153,11 @@ class Converter {
       : model_(model), source_(model.opset()), goal_(goal), report_(report), builder_(model) {}
 
   absl::Status Run() {
-    while (model_.opset() != goal_) {
+    for (int round = 0; model_.opset() != goal_; ++round) {
+      if (round == kMaxRounds) return absl::InternalError(absl::StrCat("the step to opset ", to_, " does not settle"));
       from_ = model_.opset();
       to_ = NextOpset();
+      signatures_.clear();
       // Preparing may bring in operators that change sooner, or that need preparing themselves.
       replaced_ = false;
       ABSL_RETURN_IF_ERROR(Sweep(model_.graph(), &Converter::Prepare));
@@ -198,6 +206,13 @@ class Converter {
                        ", because ", cause.message(), ". Choose another opset or target");
   }
 
+  // On either side of the current step.
+  std::pair<const Signature*, const Signature*> SignaturesOf(const Op& op) {
+    const auto [entry, is_new] = signatures_.try_emplace(&op);
+    if (is_new) entry->second = {StandardSignature(op, from_), StandardSignature(op, to_)};
+    return entry->second;
+  }
+
   const OpsetChange* ChangeOf(const Node& node) const {
     return FindOpsetChange(node.op().name, direction() == kUp ? to_ : to_ + 1, direction());
   }
@@ -209,10 +224,12 @@ class Converter {
 
   absl::Status Prepare(Node& node) {
     if (node.stale()) InferNode(node).IgnoreError();
-    const Signature* before = StandardSignature(node.op(), from_);
-    const Signature* after = StandardSignature(node.op(), to_);
+    const auto [before, after] = SignaturesOf(node.op());
     const bool beyond_known = from_ > NewestKnownOpset();
     if (beyond_known && !node.understood()) return Unsupported("it is not known at opset ", to_, " in this form");
+    if (before && direction() == kDown && !node.known()) return Unsupported("one of its attributes is unknown");
+    // Contrib LayerNormalization allows more mixtures of types than the standard one that takes its name.
+    if (!before && after && node.understood() && !Fits(*after, node)) return Count(node), SpellOut(node, builder_);
     if (from_ < kFirstUnderstood || !before || (before == after && !beyond_known)) return absl::OkStatus();
 
     const OpsetChange* change = ChangeOf(node);
@@ -222,11 +239,15 @@ class Converter {
       if (replaced) return Count(node), absl::OkStatus();
     }
     if (direction() == kUp) return absl::OkStatus();
-    const auto fits = [&](const Node& candidate) { return Allows(*after, candidate) && Agrees(*after, candidate); };
-    if (after && (node.defective || fits(node))) return absl::OkStatus();
+    return PrepareToGoDown(node, after);
+  }
+
+  absl::Status PrepareToGoDown(Node& node, const Signature* after) {
+    if (after && (node.defective || Fits(*after, node))) return absl::OkStatus();
+    const auto fits = [&](const Node& candidate) { return Fits(*after, candidate); };
     if (!after) {
       ABSL_RETURN_IF_ERROR(SpellOut(node, builder_));
-    } else if (!ComputeInWiderType(node, builder_, fits) && (beyond_known || !SpellOut(node, builder_).ok())) {
+    } else if (!ComputeInWiderType(node, builder_, fits) && !SpellOut(node, builder_).ok()) {
       return Unsupported("of its types (", TypesOf(node), ")");
     }
     Count(node);
@@ -249,8 +270,7 @@ class Converter {
   }
 
   absl::Status Adapt(Node& node) {
-    const Signature* before = StandardSignature(node.op(), from_);
-    const Signature* after = StandardSignature(node.op(), to_);
+    const auto [before, after] = SignaturesOf(node.op());
     if (!before || (before == after && from_ <= NewestKnownOpset())) return absl::OkStatus();
     ABSL_RETURN_IF_ERROR(
         builder_.Lower(node, [&](Node&, Builder&) { return AdaptNode(node, *before, after); }).status());
@@ -270,6 +290,7 @@ class Converter {
   PassReport& report_;
   Builder builder_;
   absl::flat_hash_set<const Node*> defective_;
+  absl::flat_hash_map<const Op*, std::pair<const Signature*, const Signature*>> signatures_;
 };
 
 // A function stays one if its operators are the same at both opsets. Returns whether they all are.

@@ -8,11 +8,14 @@
 #include "passes/repair/downgrade_ir.h"
 #include "passes/repair/fit_target.h"
 #include "passes/repair/unify_dtypes.h"
+#include "passes/runtime/kernels.h"
 
 namespace ortopt {
 namespace {
 
 constexpr std::string_view kModel = "the model";
+constexpr std::string_view kUnify = "optimize it, which runs unify-dtypes";
+constexpr std::string_view kCorrect = "correct the model where it was made";
 constexpr int64_t kOldestLoadedOpset = 7;
 
 std::string PathOf(const Node& node) {
@@ -58,15 +61,14 @@ class Diagnosis {
       CheckNode(node);
       for (const Graph* subgraph : node.Subgraphs()) CheckGraph(*subgraph);
     }
-    if (graph.sink().defective)
-      Add(PathOf(graph.sink()), DefectOf(graph.sink()), "optimize it, which runs unify-dtypes");
+    if (graph.sink().defective) Add(PathOf(graph.sink()), DefectOf(graph.sink()), kUnify);
   }
 
   std::vector<LoadProblem> problems;
 
  private:
-  void Add(std::string_view place, std::string message, std::string fix) {
-    problems.push_back({std::string(place), std::move(message), std::move(fix)});
+  void Add(std::string_view place, std::string message, std::string_view fix) {
+    problems.push_back({std::string(place), std::move(message), std::string(fix)});
   }
 
   std::string DefectOf(const Node& node) const {
@@ -75,30 +77,53 @@ class Diagnosis {
   }
 
   void CheckNode(const Node& node) {
-    const Op& op = node.op();
-    if (node.defective) {
-      Add(PathOf(node), DefectOf(node),
-          DescribeTypeMismatch(node) ? "optimize it, which runs unify-dtypes" : "correct the model where it was made");
+    // Shapes that clash inside a branch or a body fail only if it runs.
+    if (node.defective && DescribeTypeMismatch(node)) {
+      Add(PathOf(node), DefectOf(node), kUnify);
+    } else if (node.defective && !node.graph().owner()) {
+      Add(PathOf(node), DefectOf(node), kCorrect);
+    }
+    for (const Value* output : node.outputs()) {
+      if (!output || !HasWrongValueInfo(*output)) continue;
+      Add(PathOf(node),
+          absl::StrCat("value_info has '", output->name, "' as ", Name(output->declared->dtype), ", but it is ",
+                       Name(output->dtype())),
+          kUnify);
     }
     if (const std::optional<std::string> reason = WhyItWillNotRun(node, target_)) {
       Add(PathOf(node), *reason, fit_);
-    } else if (model_.opset(op.domain) == 0) {
-      Add(PathOf(node), absl::StrCat("the model does not import the domain '", op.domain, "'"), "add the import");
-    } else if (op.domain.empty() && model_.opset() >= kOldestLoadedOpset && model_.opset() <= NewestKnownOpset()) {
-      CheckIsDefined(node);
+    } else if (node.op().signature) {
+      CheckAttributes(node);
+    } else if (!functions_.contains({node.op().domain, node.op().type})) {
+      CheckUnknownOperator(node);
     }
   }
 
-  void CheckIsDefined(const Node& node) {
+  void CheckUnknownOperator(const Node& node) {
     const Op& op = node.op();
-    if (!op.signature && !functions_.contains({op.domain, op.type}) && FindSignature("", op.type, NewestKnownOpset())) {
-      Add(PathOf(node), absl::StrCat("opset ", model_.opset(), " has no ", op.type),
-          "export the model at a newer opset");
+    const int64_t opset = model_.opset(op.domain);
+    if (op.domain.empty() && (opset < kOldestLoadedOpset || opset > NewestKnownOpset())) return;
+    if (opset == 0 && op.domain != kContribDomain) {
+      Add(PathOf(node), absl::StrCat("the model does not import the domain '", op.domain, "'"), "add the import");
+    } else if (op.domain != "com.microsoft.nchwc" && !HasCpuKernelAt(op.name, std::max<int64_t>(opset, 1))) {
+      Add(PathOf(node), absl::StrCat("neither ONNX nor ONNX Runtime defines ", op.name, " at version ", opset),
+          op.domain.empty() ? kCorrect : "register its library of custom operators with the runtime");
     }
+  }
+
+  void CheckAttributes(const Node& node) {
+    const Op& op = node.op();
+    // The runtime checks no attribute of its own operators in the standard domain, and its Attention has more from
+    // opset 25 on than libonnx knows.
+    const bool lists_all = !op.domain.empty() || (!op.signature->is_contrib && model_.opset() <= NewestKnownOpset() &&
+                                                  (op.type != "Attention" || model_.opset() < 25));
     for (const Attribute& attribute : node.attributes()) {
-      if (!op.signature || op.signature->is_contrib || op.signature->FindAttribute(attribute.name)) continue;
-      Add(PathOf(node), absl::StrCat("at opset ", model_.opset(), " it has no attribute '", attribute.name, "'"),
-          "correct the model where it was made");
+      const Signature::AttributeSpec* spec = op.signature->FindAttribute(attribute.name);
+      if (!spec && lists_all && !attribute.name.starts_with("__")) {
+        Add(PathOf(node), absl::StrCat("its operator has no attribute '", attribute.name, "'"), kCorrect);
+      } else if (spec && spec->default_value.index() != 0 && spec->default_value.index() != attribute.value.index()) {
+        Add(PathOf(node), absl::StrCat("its attribute '", attribute.name, "' has the wrong type"), kCorrect);
+      }
     }
   }
 

@@ -32,6 +32,13 @@ bool AnyNode(const Graph& graph, absl::FunctionRef<bool(const Node&)> holds) {
   return found;
 }
 
+// Under `auto`, what cannot be fitted is only noted.
+absl::Status Tolerate(const absl::Status& status, const Target& target, PassReport& report) {
+  if (status.ok() || !target.is_auto()) return status;
+  report.notes.emplace_back(status.message());
+  return absl::OkStatus();
+}
+
 // Some operators have kernels only for their older versions. Gives the newest opset at which all of the model's do.
 int64_t NewestOpsetWithKernels(const Model& model, const Target& target) {
   int64_t newest = model.opset();
@@ -149,8 +156,11 @@ class NodeFitter {
 
 absl::Status FitNodes(Model& model, const Target& target, PassReport& report) {
   const auto unfit = [&](const Node& node) { return WhyItWillNotRun(node, target).has_value(); };
-  if (std::ranges::any_of(model.functions, [&](const Function& f) { return AnyNode(*f.body, unfit); })) {
-    ABSL_RETURN_IF_ERROR(InlineAllFunctions(model, report));
+  const auto must_inline = [&](const Function& function) {
+    return (target.standard_only() && function.domain.starts_with(kContribDomain)) || AnyNode(*function.body, unfit);
+  };
+  if (std::ranges::any_of(model.functions, must_inline)) {
+    ABSL_RETURN_IF_ERROR(Tolerate(InlineAllFunctions(model, report), target, report));
   }
   if (!AnyNode(model.graph(), unfit)) return absl::OkStatus();
   RemoveDeadCode(model);
@@ -199,7 +209,7 @@ absl::Status FitTarget::Run(Model& model, const Options&, PassContext& context) 
   const Target target = context.target.Raised();
   PassContext raised{target, context.report};
   if (!target.standard_only() && HasAmbiguousOverloads(model)) {
-    ABSL_RETURN_IF_ERROR(InlineAllFunctions(model, context.report));
+    ABSL_RETURN_IF_ERROR(Tolerate(InlineAllFunctions(model, context.report), target, context.report));
   }
   if (!target.is_auto()) {
     ABSL_RETURN_IF_ERROR(RefuseTypeMismatch(model));
@@ -208,9 +218,7 @@ absl::Status FitTarget::Run(Model& model, const Options&, PassContext& context) 
   if (target.allows_contrib() || target.standard_only()) {
     ABSL_RETURN_IF_ERROR(FitNodes(model, target, context.report));
   }
-  if (const absl::Status status = FitOtherImports(model, target, context.report); !target.is_auto()) {
-    ABSL_RETURN_IF_ERROR(status);
-  }
+  ABSL_RETURN_IF_ERROR(Tolerate(FitOtherImports(model, target, context.report), target, context.report));
   return DowngradeIr::Run(model, {}, raised);
 }
 

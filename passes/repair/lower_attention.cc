@@ -1,5 +1,5 @@
-// ONNX Runtime's attention operators, as its CPU kernels compute them. B is the batch, H the heads, S the new tokens,
-// T all tokens and D the size of a head.
+// The attention operators: the standard one as specified, and ONNX Runtime's as its CPU kernels compute them. B is the
+// batch, H the heads, S the new tokens, T all tokens and D the size of a head.
 #include <array>
 #include <limits>
 
@@ -10,6 +10,7 @@ namespace ortopt {
 namespace {
 
 constexpr int64_t kEnd = Builder::kEnd;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kLowest = std::numeric_limits<float>::lowest();
 
 // [B, S, H * D] to [B, H, S, D].
@@ -28,11 +29,12 @@ struct Attention {
   Value* query;  // [B, H, S, D]
   Value* key;    // [B, H or fewer, T, D]
   Value* value;
-  Value* mask = nullptr;  // Added to the scores, in float.
-  Value* sink = nullptr;  // [H]: one more logit in each softmax, whose weight is then dropped.
+  Value* mask = nullptr;              // Added to the scores.
+  Value* sink = nullptr;              // [H]: one more logit in each softmax, whose weight is then dropped.
+  bool mask_may_be_infinite = false;  // A row that such a mask hides entirely gives zeros.
 };
 
-// Computes in float, where the lowest mask value and large scores fit.
+// Gives [B, H, S, D]. Computes in float, where the lowest mask value and large scores fit.
 Value* Attend(Builder& b, const Node& node, const Attention& in) {
   Value* query = b.Widen(in.query);
   if (const double scale = node.GetFloat("scale").value_or(0); scale != 0) {
@@ -41,27 +43,32 @@ Value* Attend(Builder& b, const Node& node, const Attention& in) {
     query = b.Op("Div", {query, b.Op("Sqrt", {b.CastLike(b.SizeOf(query, 3), query)})});
   }
   // The heads of a group become rows of one matrix, so that keys and values are not repeated.
-  const int64_t heads = node.GetInt("num_heads").value_or(1);
-  const int64_t groups = node.GetInt("kv_num_heads").value_or(heads);
+  Value* heads = b.SizeOf(query, 1);
+  Value* groups = b.SizeOf(in.key, 1);
   Value* tokens = b.SizeOf(query, 2);
-  const auto fold = [&](Value* x) {
-    return groups == heads ? x : b.Reshape(x, {0, groups, b.Mul(tokens, b.List({heads / groups})), 0});
-  };
-  const auto unfold = [&](Value* x) { return groups == heads ? x : b.Reshape(x, {0, heads, tokens, 0}); };
+  const bool grouped = !heads->facts().contents || heads->facts().contents != groups->facts().contents;
+  Value* rows = b.Mul(tokens, b.Op("Div", {heads, groups}));
+  const auto fold = [&](Value* x) { return grouped ? b.Reshape(x, {0, groups, rows, 0}) : x; };
+  const auto unfold = [&](Value* x) { return grouped ? b.Reshape(x, {0, heads, tokens, 0}) : x; };
 
   Value* scores = unfold(b.Op("MatMul", {fold(query), b.Transpose(b.Widen(in.key), {0, 1, 3, 2})}));
   if (const double cap = node.GetFloat("softcap").value_or(0); cap > 0) {
     scores = b.Scale(b.Op("Tanh", {b.Scale(scores, 1 / cap)}), cap);
   }
   scores = b.Add(scores, b.Widen(node.FindInput("attention_bias")));
-  scores = b.Add(scores, in.mask);
+  scores = b.Add(scores, b.CastLike(in.mask, scores));
   if (in.sink) {
     Value* column = b.Reshape(b.Widen(in.sink), {-1, 1, 1});
     scores = b.Concat({scores, b.Op("Expand", {column, b.List({b.SizeOf(query, 0), heads, tokens, 1})})}, 3);
   }
   Value* weights = b.Op("Softmax", {scores}, {{"axis", int64_t{-1}}});
   if (in.sink) weights = b.Slice(weights, 3, 0, -1);
-  return b.CastLike(JoinHeads(b, unfold(b.Op("MatMul", {fold(weights), b.Widen(in.value)}))), in.query);
+  if (in.mask && in.mask_may_be_infinite) {
+    Value* highest = b.Op("ReduceMax", {in.mask}, {{"axes", Ints{-1}}});
+    Value* all_hidden = b.Op("Equal", {highest, b.Number(highest, -kInfinity)});
+    weights = b.Op("Where", {all_hidden, b.Number(weights, 0), weights});
+  }
+  return b.CastLike(unfold(b.Op("MatMul", {fold(weights), b.Widen(in.value)})), in.query);
 }
 
 // Where a padding mask hides a key, as [B, 1, S or 1, T].
@@ -131,7 +138,7 @@ Lowered LowerMultiHeadAttention(Node& node, Builder& b) {
   if (past_key) in.key = b.Concat({past_key, in.key}, 2);
   if (Value* past_value = node.FindInput("past_value")) in.value = b.Concat({past_value, in.value}, 2);
   ABSL_ASSIGN_OR_RETURN(in.mask, BuildMask(b, node, in, node.FindInput("key_padding_mask"), past_key));
-  return Values{Attend(b, node, in), in.key, in.value};
+  return Values{JoinHeads(b, Attend(b, node, in)), in.key, in.value};
 }
 
 // Attention and QAttention, from the projection to query, key and value on.
@@ -151,7 +158,7 @@ Lowered AttendToProjection(Node& node, Builder& b, Value* projected) {
     in.value = b.Concat({Unpack(b, past, 1, 0), in.value}, 2);
   }
   ABSL_ASSIGN_OR_RETURN(in.mask, BuildMask(b, node, in, node.FindInput("mask_index"), past_key));
-  Value* output = Attend(b, node, in);
+  Value* output = JoinHeads(b, Attend(b, node, in));
   if (!node.output(1)) return Values{output};
   return Values{output, b.Concat({b.Unsqueeze(in.key, {0}), b.Unsqueeze(in.value, {0})}, 0)};
 }
@@ -272,10 +279,60 @@ Lowered LowerGroupQueryAttention(Node& node, Builder& b) {
   in.mask = GroupedMask(b, node, positions, last, total);
   in.sink = node.FindInput("head_sink");
   if (!in.sink && node.GetInt("smooth_softmax") == 1) in.sink = b.Scalar(DType::kFloat, 0);
-  return Values{Attend(b, node, in), present_key, present_value};
+  return Values{JoinHeads(b, Attend(b, node, in)), present_key, present_value};
+}
+
+// The standard Attention's own mask, in float. From opset 24 one that is too short hides the remaining keys.
+absl::StatusOr<Value*> ReadStandardMask(Builder& b, const Node& node, Value* total) {
+  Value* mask = node.FindInput("attn_mask");
+  if (!mask) return mask;
+  Value* hidden = b.Scalar(DType::kFloat, -kInfinity);
+  mask = mask->dtype() == DType::kBool ? b.Op("Where", {mask, b.Scalar(DType::kFloat, 0), hidden}) : b.Widen(mask);
+  Value* missing = b.Sub(total, b.SizeOf(mask, -1));
+  if (node.op().signature->since_version < 24 || missing->facts().contents == std::vector<Dim>{0}) return mask;
+  if (mask->rank() < 1) return Unsupported("the rank of its mask is unknown");
+  std::vector<Size> pads(2 * static_cast<size_t>(*mask->rank()), 0);
+  pads.back() = missing;
+  return b.Op("Pad", {mask, b.List(pads), b.CastLike(hidden, mask)});
+}
+
+// ONNX's function body gives NaN for a row whose keys are all hidden, and repeats grouped keys.
+Lowered LowerStandardAttention(Node& node, Builder& b) {
+  if (node.output(3) && !node.output(3)->uses().empty()) return Unsupported("its qk_matmul_output is used");
+  if (!node.input(0)->rank()) return Unsupported("the rank of its query is unknown");
+  const bool joined = node.input(0)->rank() == 3;
+  if (joined && (node.GetInt("q_num_heads") < 1 || node.GetInt("kv_num_heads") < 1)) {
+    return Unsupported("it does not give its numbers of heads");
+  }
+  const auto operand = [&](size_t slot, std::string_view heads) {
+    return joined ? SplitHeads(b, node.input(slot), node.GetInt(heads).value_or(1)) : node.input(slot);
+  };
+  Attention in = {operand(0, "q_num_heads"), operand(1, "kv_num_heads"), operand(2, "kv_num_heads")};
+  Value* past_key = node.FindInput("past_key");
+  if (past_key) in.key = b.Concat({past_key, in.key}, 2);
+  if (Value* past_value = node.FindInput("past_value")) in.value = b.Concat({past_value, in.value}, 2);
+
+  Value* total = b.SizeOf(in.key, 2);
+  ABSL_ASSIGN_OR_RETURN(in.mask, ReadStandardMask(b, node, total));
+  Value* keys = b.Count(total);
+  const auto hide = [&](Value* where) {
+    Value* rest = in.mask ? in.mask : b.Scalar(DType::kFloat, 0);
+    in.mask = b.Op("Where", {where, b.Number(rest, -kInfinity), rest});
+  };
+  Value* lengths = node.input(6) ? b.Reshape(node.input(6), {-1, 1, 1, 1}) : nullptr;
+  if (lengths) hide(b.Op("Not", {b.Op("Less", {keys, lengths})}));
+  in.mask_may_be_infinite = in.mask != nullptr;
+  if (node.GetInt("is_causal") != 0) {
+    Value* tokens = b.SizeOf(in.query, 2);
+    Value* offset = past_key ? b.SizeOf(past_key, 2) : lengths ? b.Sub(lengths, tokens) : nullptr;
+    hide(b.Op("Greater", {keys, b.Add(b.Unsqueeze(b.Count(tokens), {1}), offset)}));
+  }
+  Value* output = Attend(b, node, in);
+  return Values{joined ? JoinHeads(b, output) : output, in.key, in.value};
 }
 
 constexpr auto kLowerings = std::to_array<NamedLowering>({
+    {"Attention", LowerStandardAttention},
     {"com.microsoft.Attention", LowerAttention},
     {"com.microsoft.GroupQueryAttention", LowerGroupQueryAttention},
     {"com.microsoft.MultiHeadAttention", LowerMultiHeadAttention},

@@ -64,7 +64,25 @@ Lowered LowerTrilu(Node& node, Builder& b) {
   return Values{b.Op("Where", {outside, b.Number(x, 0), x})};
 }
 
+// With layout 1 the batch comes first in the input, the states and the outputs.
+Lowered LowerBatchFirstRecurrence(Node& node, Builder& b) {
+  if (node.GetInt("layout").value_or(0) == 0) return Unsupported("it has no equivalent in other operators");
+  Values inputs(node.inputs().begin(), node.inputs().end());
+  for (const size_t slot : {0, 5, 6}) {
+    if (node.input(slot)) inputs[slot] = b.Transpose(inputs[slot], {1, 0, 2});
+  }
+  Values results =
+      b.Op(node.op().name, inputs, AttributesWithout(node, "layout"), static_cast<int>(node.outputs().size()));
+  for (size_t slot = 0; slot < results.size(); ++slot) {
+    results[slot] = b.Transpose(results[slot], slot == 0 ? Ints{2, 0, 1, 3} : Ints{1, 0, 2});
+  }
+  return results;
+}
+
 constexpr auto kLowerings = std::to_array<NamedLowering>({
+    {"GRU", LowerBatchFirstRecurrence},
+    {"LSTM", LowerBatchFirstRecurrence},
+    {"RNN", LowerBatchFirstRecurrence},
     {"CastLike", LowerCastLike},
     {"Clip", LowerIntegerExtreme},
     {"GreaterOrEqual", LowerOrEqual},

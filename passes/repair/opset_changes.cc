@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "absl/strings/ascii.h"
+#include "graph/opaque.h"
 #include "passes/repair/lowerings.h"
 
 namespace ortopt {
@@ -17,12 +17,6 @@ using enum OpsetChange::Direction;
 Lowered Kept() { return Values(); }
 
 Values InputsOf(const Node& node) { return {node.inputs().begin(), node.inputs().end()}; }
-
-Attributes AttributesWithout(const Node& node, std::string_view name) {
-  Attributes attributes = node.attributes();
-  std::erase_if(attributes, [&](const Attribute& attribute) { return attribute.name == name; });
-  return attributes;
-}
 
 Value* NoFloats(Builder& b) { return b.Constant(TensorFromDoubles(DType::kFloat, {0}, {})); }
 
@@ -36,26 +30,6 @@ Lowered RefuseNewerModes(Node& node, Builder&) {
     }
   }
   return Kept();
-}
-
-// Below opset 7, a second operand with `broadcast` lines up with the first from `axis` on, not from the end.
-Lowered AlignOperand(Node& node, Builder& b, int64_t axis) {
-  const std::optional<int> rank = node.input(0)->rank();
-  const std::optional<int> operand_rank = node.input(1)->rank();
-  if (!rank || !operand_rank) return Unsupported("the ranks of its inputs are unknown");
-  const std::optional<int> first = NormalizeAxis(axis, *rank);
-  if (!first || *first + *operand_rank >= *rank) return Kept();
-  Ints axes(*rank - *first - *operand_rank);
-  std::iota(axes.begin(), axes.end(), *operand_rank);
-  node.SetInput(1, b.Unsqueeze(node.input(1), axes));
-  return Kept();
-}
-
-void RenameAttribute(Node& node, std::string_view from, std::string_view to) {
-  const auto found = std::ranges::find(node.attributes(), from, &Attribute::name);
-  if (found == node.attributes().end()) return;
-  node.SetAttribute({std::string(to), found->value});
-  node.RemoveAttribute(from);
 }
 
 // Resize-10 and Upsample sample at floor(x / scale), or at the ceiling where they shrink.
@@ -95,7 +69,8 @@ Lowered ScatterToElements(Node& node, Builder& b) {
 Lowered RefuseBatchedScan(Node&, Builder&) { return Unsupported("Scan lost its batch axis"); }
 
 Lowered RefuseUsedMask(Node& node, Builder&) {
-  if (node.output(1) && !node.output(1)->uses().empty()) return Unsupported("its mask changed type");
+  if (node.output(1) && !node.output(1)->uses().empty())
+    return Unsupported("its mask is used, and the meaning of that changed");
   return Kept();
 }
 
@@ -118,15 +93,16 @@ Lowered ConstantAsTensor(Node& node, Builder&) {
   return Kept();
 }
 
-Lowered DropoutDownTo11(Node& node, Builder&) {
+Lowered DropoutDownTo11(Node& node, Builder& b) {
   if (node.Has("training_mode") && node.GetInt("training_mode") != 0) return Unsupported("it may be training");
   node.SetInputs({{node.input(0)}});
   node.RemoveAttribute("seed");
-  return Kept();
+  return RefuseUsedMask(node, b);
 }
 
 Lowered PowInOneType(Node& node, Builder& b) {
   Value* base = node.input(0);
+  if (base->dtype() == DType::kUnknown || node.input(1)->dtype() == DType::kUnknown) return Kept();
   if (base->dtype() == node.input(1)->dtype() && !IsInteger(base->dtype())) return Kept();
   const DType dtype = IsInteger(base->dtype()) ? DType::kDouble : base->dtype();
   return Values{b.CastLike(b.Op("Pow", {b.Cast(base, dtype), b.Cast(node.input(1), dtype)}), base)};
@@ -346,7 +322,7 @@ Lowered DftWithAxis(Node& node, Builder& b) {
 
 Lowered SpellOutNode(Node& node, Builder& b) { return FindLowering(node.op())(node, b); }
 
-Lowered DropPlainOutputType(Node& node, Builder& b) {
+Lowered DequantizeThenCast(Node& node, Builder& b) {
   if (node.GetInt("output_dtype") == 0) return Kept();
   Value* scale = b.Widen(node.input(1));
   Value* result =
@@ -355,15 +331,28 @@ Lowered DropPlainOutputType(Node& node, Builder& b) {
 }
 
 // From opset 24 a mask may be shorter than the keys, which opset 23 would broadcast or reject.
-Lowered SpellOutNewerAttention(Node& node, Builder& b) {
-  const bool windowed = node.GetInt("left_window_size") >= 0 || node.GetInt("right_window_size") >= 0;
-  const bool since_24 = node.op().signature->since_version == 24 && (node.input(3) || node.input(6));
-  return windowed || since_24 ? SpellOutNode(node, b) : Kept();
+Lowered SpellOutMaskedAttention(Node& node, Builder& b) {
+  return node.input(3) || node.input(6) ? SpellOutNode(node, b) : Kept();
 }
 
-// Opset 28 defined Mod for floats without fmod.
-Lowered RefuseFlooredFloatMod(Node& node, Builder&) {
-  return IsFloat(node.input(0)->dtype()) && node.GetInt("fmod") == 0 ? Unsupported("it floors floats") : Kept();
+Lowered SpellOutBatchFirst(Node& node, Builder& b) {
+  return node.GetInt("layout") == 0 ? Kept() : SpellOutNode(node, b);
+}
+
+Lowered GetElementOfOptionalOnly(Node& node, Builder&) {
+  return PartsOfType(node.input(0)->facts().container).has_optional ? Kept() : Values{node.input(0)};
+}
+
+// What the opsets after 26 changed without a new attribute or type to show it.
+Lowered RefuseNewerMeaning(Node& node, Builder&) {
+  const bool from_29 = node.graph().model().opset() >= 29;
+  if (node.Is("Mod") && IsFloat(node.input(0)->dtype()) && node.GetInt("fmod") == 0)
+    return Unsupported("it floors floats");
+  if (node.GetString("reduction") == "mean") return Unsupported("its reduction is 'mean'");
+  if (from_29 && node.Is("Gemm") && node.input(0)->rank() != 2) return Unsupported("its input may not be a matrix");
+  if (from_29 && node.Is("HammingWindow")) return Unsupported("its coefficients changed");
+  if (from_29 && node.Is("MeanVarianceNormalization")) return Unsupported("its epsilon changed");
+  return Kept();
 }
 
 constexpr auto kChanges = std::to_array<OpsetChange>({
@@ -398,10 +387,14 @@ constexpr auto kChanges = std::to_array<OpsetChange>({
     {"Resize", 13, kDown, ResizeWithAllInputs},
     {"Softmax", 13, kDown, SoftmaxOnLastAxis},
     {"Split", 13, kDown, SplitAsSlices},
+    {"GRU", 14, kDown, SpellOutBatchFirst},
+    {"LSTM", 14, kDown, SpellOutBatchFirst},
+    {"RNN", 14, kDown, SpellOutBatchFirst},
     {"Reshape", 14, kDown, ReshapeWithoutAllowZero},
     {"Shape", 15, kDown, ShapeWithoutRange},
     {"RoiAlign", 16, kDown, nullptr, RoiAlignDownTo15},
     {"LpPool", 18, kDown, DropUnitDilations},
+    {"OptionalGetElement", 18, kDown, GetElementOfOptionalOnly},
     {"Pad", 18, kDown, PadEveryAxis},
     {"Reduce", 18, kDown, ReduceWithPlainAxes},
     {"Resize", 18, kDown, ResizeEveryAxis},
@@ -419,12 +412,16 @@ constexpr auto kChanges = std::to_array<OpsetChange>({
     {"DequantizeLinear", 21, kDown, LowerBlockedQuantization},
     {"GroupNormalization", 21, kDown, SpellOutNode},
     {"QuantizeLinear", 21, kDown, LowerBlockedQuantization},
-    {"DequantizeLinear", 23, kDown, DropPlainOutputType},
-    {"Attention", 24, kDown, SpellOutNewerAttention},
+    {"DequantizeLinear", 23, kDown, DequantizeThenCast},
+    {"Attention", 24, kDown, SpellOutMaskedAttention},
     {"Cast", 24, kDown, DropRoundMode},
     {"CastLike", 24, kDown, DropRoundMode},
-    {"Attention", 25, kDown, SpellOutNewerAttention},
-    {"Mod", 27, kDown, RefuseFlooredFloatMod},
+    {"Gemm", 27, kDown, RefuseNewerMeaning},
+    {"HammingWindow", 27, kDown, RefuseNewerMeaning},
+    {"MeanVarianceNormalization", 27, kDown, RefuseNewerMeaning},
+    {"Mod", 27, kDown, RefuseNewerMeaning},
+    {"ScatterElements", 27, kDown, RefuseNewerMeaning},
+    {"ScatterND", 27, kDown, RefuseNewerMeaning},
 });
 
 }  // namespace
@@ -435,40 +432,6 @@ const OpsetChange* FindOpsetChange(std::string_view op, int64_t version, OpsetCh
     return change.version == version && change.direction == direction && change.op == op;
   });
   return found == kChanges.end() ? nullptr : &*found;
-}
-
-Lowered AdaptLegacyNode(Node& node, Builder& b, int64_t from) {
-  const std::string& op = node.op().name;
-  const auto number = [&](std::string_view name, int64_t otherwise) {
-    return Written<int64_t>(node, name) ? *Written<int64_t>(node, name) : otherwise;
-  };
-  if (op == "Tile" && from < 6) return Unsupported("Tile took other inputs then");
-  if (op == "Concat") node.SetAttribute({"axis", number("axis", 1)});
-  if (op == "Pad") RenameAttribute(node, "paddings", "pads");
-  if (const auto* name = op == "Cast" ? Written<std::string>(node, "to") : nullptr) {
-    node.SetAttribute({"to", static_cast<int64_t>(DTypeNamed(absl::AsciiStrToLower(*name)).value_or(DType::kUnknown))});
-  }
-  if (const auto* power = op.ends_with("LpPool") ? Written<float>(node, "p") : nullptr) {
-    if (*power != 1 && *power != 2) return Unsupported("its p is neither 1 nor 2");
-    node.SetAttribute({"p", static_cast<int64_t>(*power)});
-  }
-  if (const auto *height = Written<float>(node, "height_scale"), *width = Written<float>(node, "width_scale");
-      height && width) {
-    node.SetAttribute({"scales", std::vector<float>{1, 1, *height, *width}});
-  }
-  if (op == "BatchNormalization" && number("is_test", 0) == 0 && node.outputs().size() > 1)
-    return RefuseTraining(node, b);
-
-  const bool binary = node.input(0) && node.input(1);
-  const bool has_axis = binary && number("broadcast", 0) != 0 && Written<int64_t>(node, "axis");
-  const bool per_channel = binary && op == "PRelu" && node.input(1)->rank() == 1;
-  const int64_t axis = number("axis", 1);
-  if (node.op().traits.elementwise) node.RemoveAttribute("axis");
-  for (const char* name :
-       {"broadcast", "consumed_inputs", "is_test", "output_sequence", "height_scale", "width_scale"}) {
-    node.RemoveAttribute(name);
-  }
-  return has_axis || per_channel ? AlignOperand(node, b, axis) : Kept();
 }
 
 }  // namespace ortopt

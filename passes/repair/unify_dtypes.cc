@@ -257,6 +257,17 @@ class Unifier {
   absl::flat_hash_map<std::tuple<const Value*, DType, const Graph*>, Value*> converted_;
 };
 
+void CorrectValueInfo(Model& model, PassReport& report) {
+  ForEachNode(model.graph(), [&](const Node& node) {
+    for (Value* output : node.outputs()) {
+      if (!output || !HasWrongValueInfo(*output)) continue;
+      report.notes.push_back(absl::StrCat("dropped the value_info that had '", output->name, "' as ",
+                                          Name(output->declared->dtype), "; it is ", Name(output->dtype())));
+      output->declared = nullptr;
+    }
+  });
+}
+
 }  // namespace
 
 void UnifyDtypes::Options::Describe(OptionTable<Options>& table) {
@@ -268,10 +279,18 @@ void UnifyDtypes::Options::Describe(OptionTable<Options>& table) {
 absl::Status UnifyDtypes::Run(Model& model, const Options& options, PassContext& context) {
   const int64_t revision = model.revision();
   Unifier(model, options.narrow, context.report).Sweep(model.graph());
-  if (model.revision() == revision) return absl::OkStatus();
+  if (model.revision() == revision) {
+    CorrectValueInfo(model, context.report);  // After an edit, all of it is written afresh anyway.
+    return absl::OkStatus();
+  }
   RemoveDeadCode(model);
   InferModel(model);  // A defect that a mismatch hid is one that the model came with.
   return absl::OkStatus();
+}
+
+bool HasWrongValueInfo(const Value& value) {
+  const DType declared = value.declared ? value.declared->dtype : DType::kUnknown;
+  return declared != DType::kUnknown && value.dtype() != DType::kUnknown && declared != value.dtype();
 }
 
 std::optional<std::string> DescribeTypeMismatch(const Node& node) {

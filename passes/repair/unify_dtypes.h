@@ -24,4 +24,7 @@ struct UnifyDtypes {
 // "'a' is float and 'b' is float16", if the node's inputs break its type constraints.
 std::optional<std::string> DescribeTypeMismatch(const Node& node);
 
+// Whether value_info gives a node's output another type than it has, which fails the load.
+bool HasWrongValueInfo(const Value& value);
+
 }  // namespace ortopt

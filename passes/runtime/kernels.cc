@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -62,6 +63,29 @@ constexpr auto kFusedCudaKernels = std::to_array<std::pair<std::string_view, DTy
     {"com.microsoft.SkipSimplifiedLayerNormalization", kFloatAndHalf},
 });
 
+// The operator in a function's body whose kernels decide which types the function runs for.
+struct FunctionCore {
+  std::string_view function;
+  std::string_view op;
+};
+constexpr auto kFunctionCores = std::to_array<FunctionCore>({
+    {"Attention", "Softmax"},
+    {"Bernoulli", "RandomUniformLike"},
+    {"CastLike", "Cast"},
+    {"GreaterOrEqual", "Greater"},
+    {"HardSwish", "HardSigmoid"},
+    {"LessOrEqual", "Less"},
+    {"LogSoftmax", "Exp"},
+    {"Relu", "Max"},
+    {"Softmax", "Exp"},
+    {"Swish", "Sigmoid"},
+});
+
+// For float16 at opset 18 and later, 1.16 expands these into bodies that it then rejects.
+constexpr auto kMisexpandedInHalf =
+    std::to_array<std::string_view>({"LayerNormalization", "LogSoftmax", "ReduceL1", "ReduceL2", "ReduceLogSum",
+                                     "ReduceLogSumExp", "ReduceSumSquare", "Softmax"});
+
 struct Place {
   bool is_output = false;
   int slot = 0;
@@ -89,39 +113,49 @@ Kernel Parse(const KernelRow& row) {
 }
 
 // Parsed on first use, by each thread for itself so that no lookup takes a lock.
-const std::vector<Kernel>& KernelsOf(const Op& op) {
-  thread_local absl::flat_hash_map<const Signature*, std::vector<Kernel>> cache;
-  const auto [entry, is_new] = cache.try_emplace(op.signature);
-  if (is_new && op.signature) {
-    for (const KernelRow& row : std::ranges::equal_range(kCpuKernels, op.name, {}, &KernelRow::op)) {
+std::span<const Kernel> KernelsOf(std::string_view op) {
+  thread_local absl::flat_hash_map<std::string, std::vector<Kernel>> cache;
+  const auto [entry, is_new] = cache.try_emplace(op);
+  if (is_new) {
+    for (const KernelRow& row : std::ranges::equal_range(kCpuKernels, op, {}, &KernelRow::op)) {
       entry->second.push_back(Parse(row));
     }
   }
   return entry->second;
 }
 
-Releases MatchKernels(const Op& op, int64_t opset, TypeAt type_at, bool as_function) {
+Releases MatchKernels(std::string_view op, int64_t opset, TypeAt type_at, bool functions = false) {
   const auto fits = [&](const auto& limit) {
     const DType dtype = type_at(limit.first);
     return dtype == kUnknown || limit.second.Contains(dtype);
   };
   Releases releases;
   for (const Kernel& kernel : KernelsOf(op)) {
-    if (opset < kernel.row->first_opset || opset > kernel.row->last_opset) continue;
-    if (kernel.is_function ? as_function : std::ranges::all_of(kernel.limits, fits)) {
-      releases = releases | kernel.releases;
-    }
+    if (opset < kernel.row->first_opset || opset > kernel.row->last_opset || kernel.is_function != functions) continue;
+    if (std::ranges::all_of(kernel.limits, fits)) releases = releases | kernel.releases;
   }
   return releases;
 }
 
-Releases MatchKernelsOrCasts(const Op& op, int64_t opset, TypeAt type_at, Functions functions, bool reads_half) {
-  const bool as_function = functions == Functions::kOfAnyType || kFloatAndHalf.Contains(type_at({})) ||
-                           op.name == "CastLike" || op.name == "GreaterOrEqual" || op.name == "LessOrEqual";
-  const Releases releases = MatchKernels(op, opset, type_at, as_function);
-  if (!reads_half) return releases;
+Releases MatchKernelsOrCasts(std::string_view op, int64_t opset, TypeAt type_at, bool reads_half) {
   const auto widened = [&](Place place) { return type_at(place) == kFloat16 ? kFloat : type_at(place); };
-  return releases | MatchKernels(op, opset, widened, false);
+  return MatchKernels(op, opset, type_at) | (reads_half ? MatchKernels(op, opset, widened) : Releases());
+}
+
+Releases MatchFunction(std::string_view op, int64_t opset, DType dtype, Functions functions) {
+  const auto first_input = [&](Place place) { return !place.is_output && place.slot == 0 ? dtype : kUnknown; };
+  const Releases expanding = MatchKernels(op, opset, first_input, true);
+  if (expanding.empty() || (op == "Swish" && dtype == kFloat16 && opset > 24)) return {};
+  const auto* inner = std::ranges::find(kFunctionCores, op, &FunctionCore::function);
+  if (inner != kFunctionCores.end()) return expanding & MatchKernelsOrCasts(inner->op, opset, first_input, true);
+  return functions == Functions::kOfAnyType || kFloatAndHalf.Contains(dtype) ? expanding : Releases();
+}
+
+Releases MatchAnyWay(std::string_view op, int64_t opset, TypeAt type_at, Functions functions, bool reads_half) {
+  const Releases releases =
+      MatchKernelsOrCasts(op, opset, type_at, reads_half) | MatchFunction(op, opset, type_at({}), functions);
+  const bool misexpanded = reads_half && opset >= 18 && std::ranges::count(kMisexpandedInHalf, op) > 0;
+  return misexpanded ? releases - Releases::Before(17) : releases;
 }
 
 // The type at a place, given that of the first type variable.
@@ -156,16 +190,19 @@ Releases RunsOnCpu(const Node& node, int64_t opset, Functions functions) {
   };
   const bool reads_half =
       std::ranges::any_of(node.inputs(), [](const Value* input) { return input && input->dtype() == kFloat16; });
-  return MatchKernelsOrCasts(node.op(), std::clamp<int64_t>(opset, 1, kOpenRange), type_at, functions, reads_half);
+  return MatchAnyWay(node.op().name, std::clamp<int64_t>(opset, 1, kOpenRange), type_at, functions, reads_half);
 }
 
-Releases RunsOnCpu(const Op& op, DType dtype) {
-  return MatchKernelsOrCasts(op, op.signature->since_version, FirstVariableIs(op, dtype), Functions::kOfFloat,
-                             dtype == kFloat16);
+Releases RunsOnCpu(const Op& op, int64_t opset, DType dtype) {
+  return MatchAnyWay(op.name, opset, FirstVariableIs(op, dtype), Functions::kOfFloat, dtype == kFloat16);
 }
 
 Releases HasCpuKernel(const Op& op, DType dtype) {
-  return MatchKernels(op, op.signature->since_version, FirstVariableIs(op, dtype), false);
+  return MatchKernels(op.name, op.signature->since_version, FirstVariableIs(op, dtype));
+}
+
+bool HasCpuKernelAt(std::string_view op, int64_t opset) {
+  return !MatchKernels(op, opset, [](Place) { return kUnknown; }).empty();
 }
 
 bool HasFusedCudaKernel(const Op& op, DType dtype) {

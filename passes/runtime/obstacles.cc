@@ -138,6 +138,12 @@ void CheckMultiHeadAttention(const Node& node, Findings& found) {
   if (found.cuda() && node.GetInt("unidirectional") != 0) {
     found.Add(kUnproved, Releases::Before(kFirstUnidirectionalOnCuda), "may reject 'unidirectional' on CUDA");
   }
+  const Shape& query = ShapeOf(node.input(0));
+  const Shape& key = ShapeOf(node.input(1));
+  const bool may_cross = query.size() == 3 && key.size() >= 3 && key[key.size() == 4 ? 2 : 1] != query[1];
+  if (found.cpu() && may_cross && ShapeOf(node.FindInput("key_padding_mask")).size() > 1) {
+    found.Add(kWrong, Releases::Before(21), "misreads key_padding_mask where keys and queries differ in number");
+  }
   if (node.FindInput("past_key") && !node.output(1)) {
     found.Add(kUnproved, kAll, "drops the past of a MultiHeadAttention that has no present outputs");
   }
@@ -184,11 +190,18 @@ void CheckMatMulNBits(const Node& node, Findings& found) {
   if (found.cuda() && node.FindInput("bias")) found.Add(kUnproved, kAll, "may reject the bias of MatMulNBits on CUDA");
 }
 
+void CheckRecurrence(const Node& node, Findings& found) {
+  if (node.GetInt("layout") > 0) found.Add(kFails, kAll, "rejects a recurrent operator with layout 1");
+}
+
 using Check = void (*)(const Node&, Findings&);
 
 Check CheckFor(const Op& op) {
   static const auto& checks = *new absl::flat_hash_map<std::string_view, Check>{
+      {"GRU", CheckRecurrence},
       {"Gelu", CheckGelu},
+      {"LSTM", CheckRecurrence},
+      {"RNN", CheckRecurrence},
       {"LayerNormalization", CheckNorm},
       {"RMSNormalization", CheckRmsNormalization},
       {"SimplifiedLayerNormalization", CheckNorm},

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+
 from harness import NEWEST, OLDEST, assert_close, assert_same_outputs, count_operators, normal, optimize, save_model
 
 B, S, PAST, H, D = 2, 3, 2, 2, 16
@@ -51,6 +52,8 @@ def case(made, inputs):
 
 QUANTIZED = {"x": ints(2, 4, 3, 3), "s": np.float32(0.05), "z": np.uint8(120), "t": np.float32(0.07)}
 INTEGER_WEIGHTS = {"w": ints(H * D, 4, low=-60, high=60, dtype=np.int8), "s": np.abs(normal(4)) / 60, "b": normal(4)}
+RAGGED = normal(2, 1, 7, D) * (np.arange(7)[:, None] < i32(4, 2).reshape(2, 1, 1, 1))
+SMALL_CODES = ints(H * D, 3 * H * D, low=-3, high=3, dtype=np.int8)
 GQA = "x, k, v, pk, pv, last, total"
 
 # A node, and its operands: `x` is the model's input, and the others are initializers.
@@ -68,7 +71,10 @@ CASES = {
         {"x": ints(B, S, high=9, dtype=np.int32), "m": MASK[:, 2:], "w": normal(9, H * D), "s": VECTOR},
     ),
     "matmul": ("y = FusedMatMul<transB=1, alpha=0.5>(x, k)", {"x": X, "k": KV["k"]}),
-    "matmul-batch": ("y = FusedMatMul<transA=1, transBatchA=1>(x, k)", {"x": normal(4, 2, 3, 5), "k": normal(2, 3, 4, 6)}),
+    "matmul-batch": (
+        "y = FusedMatMul<transA=1, transBatchA=1>(x, k)",
+        {"x": normal(4, 2, 3, 5), "k": normal(2, 3, 4, 6)},
+    ),
     "gemm": ('y = FusedGemm<transB=1, activation="LeakyRelu", activation_alpha=0.2>(x, w)', {"x": X[0], "w": X[1]}),
     "conv": (
         'y = FusedConv<pads=[1,1,1,1], activation="Clip", activation_params=[0.0, 2.0]>(x, w, b, x)',
@@ -90,7 +96,7 @@ CASES = {
         {"x": X, **KV, "b": PROJECTION["b"], "a": normal(B, 1, S, S)},
     ),
     "mha-causal": ("y = MultiHeadAttention<num_heads=2, unidirectional=1>(x, k, v)", {"x": X, **KV}),
-    "mha-cross": ("y = MultiHeadAttention<num_heads=2>(x, pk, pv)", {"x": X, **CACHE}),
+    "mha-cross": ('y = MultiHeadAttention<num_heads=2>(x, pk, pv, "", m)', {"x": X, **CACHE, "m": MASK[:, :2]}),
     "mha-past": (
         'y, a, b = MultiHeadAttention<num_heads=2, unidirectional=1>(x, k, v, "", m, "", pk, pv)',
         {"x": X, **KV, "m": MASK, **CACHE},
@@ -98,7 +104,7 @@ CASES = {
     "gqa-prompt": grouped("", GQA, past=0, batch=2),
     "gqa-chunk": grouped(", do_rotary=1, softcap=2.0", f"{GQA}, cos, sin", **ROTARY),
     "gqa-ragged": grouped(", local_window_size=3", GQA, tokens=1, past=4, batch=2, room=3, last=i32(4, 2),
-                          pk=np.zeros((2, 1, 7, D), np.float32), pv=np.zeros((2, 1, 7, D), np.float32)),
+                          pk=RAGGED, pv=-RAGGED),
     "gqa-packed": grouped(", smooth_softmax=1", 'x, "", "", pk, pv, last, total', x=normal(1, S, 4 * D)),
     "gqa-sink": grouped("", f'{GQA}, "", "", "", a2, sink', a2=normal(1, 1, S, S + PAST), sink=normal(H)),
     "nbits": case(nbits(40), "x, w, s"),
@@ -121,7 +127,7 @@ CASES = {
     ),
     "q-attention": (
         'y = QAttention<num_heads=2>(x, w, b, s, s, "", z)',
-        {**QUANTIZED, "x": ints(B, S, H * D), "w": ints(H * D, 3 * H * D, low=-3, high=3, dtype=np.int8), "b": PROJECTION["b"]},
+        {**QUANTIZED, "x": ints(B, S, H * D), "w": SMALL_CODES, "b": PROJECTION["b"]},
     ),
     "q-add": ("y = QLinearAdd(x, s, z, x, s, z, t, z)", QUANTIZED),
     "q-concat": ("y = QLinearConcat<axis=1>(t, z, x, s, z, x, t, z)", QUANTIZED),
@@ -160,7 +166,14 @@ def test_contrib_operator_becomes_standard(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "stays"),
-    [("nbits-odd", True), ("skip-rms", True), ("nbits-8", False), ("mha-bias", False), ("gqa-chunk", False)],
+    [
+        ("nbits-odd", True),
+        ("skip-rms", True),
+        ("nbits-8", False),
+        ("mha-bias", False),
+        ("mha-cross", False),
+        ("gqa-chunk", False),
+    ],
 )
 def test_form_that_the_oldest_release_gets_wrong_is_fitted(tmp_path, name, stays):
     source, feed = build(tmp_path, *CASES[name], opset=17)

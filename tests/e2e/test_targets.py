@@ -21,7 +21,15 @@ from harness import (
 )
 
 HIDDEN, HEAD, VOCABULARY, BLOCK = 48, 16, 64, 16
-SHAPES = {"q": (48, 48), "k": (48, 16), "v": (48, 16), "o": (48, 48), "gate": (48, 96), "up": (48, 96), "down": (96, 48)}
+SHAPES = {
+    "q": (48, 48),
+    "k": (48, 16),
+    "v": (48, 16),
+    "o": (48, 48),
+    "gate": (48, 96),
+    "up": (48, 96),
+    "down": (96, 48),
+}
 
 # One layer of Llama, with three query heads and one key head. `Linear<name>` stands for a MatMulNBits.
 LAYER = """
@@ -43,7 +51,7 @@ LAYER = """
 """
 FIRST = {
     "CACHE": "keys = Identity(k2)  values = Identity(v2)",
-    "MASK": "sizes = Shape<start = 2>(s1)  low = Expand(lowest, sizes)  mask = Trilu(low, unit)  scores = Add(s1, mask)",
+    "MASK": "sizes = Shape<start = 2>(s1)  low = Expand(lowest, sizes)  up = Trilu(low, unit)  scores = Add(s1, up)",
 }
 CACHED = {
     "CACHE": "keys = Concat<axis = 2>(past_key, k2)  values = Concat<axis = 2>(past_value, v2)",
@@ -55,7 +63,12 @@ def merged_llama(folder, scale_dtype, name):
     shapes = SHAPES | {"head": (HIDDEN, VOCABULARY)}
     rng = np.random.default_rng(0)
     angles = np.outer(np.arange(32), 100.0 ** -np.linspace(0, 1, HEAD // 2)).astype(np.float32)
-    weights = {"embedding": normal(VOCABULARY, HIDDEN), "norm": normal(HIDDEN), "cos": np.cos(angles), "sin": np.sin(angles)}
+    weights = {
+        "embedding": normal(VOCABULARY, HIDDEN),
+        "norm": normal(HIDDEN),
+        "cos": np.cos(angles),
+        "sin": np.sin(angles),
+    }
     for key, (k, n) in shapes.items():
         weights[f"{key}_codes"] = rng.integers(0, 256, (n, k // BLOCK, BLOCK // 2), np.uint8)
         weights[f"{key}_scales"] = rng.uniform(0.02, 0.05, n * k // BLOCK).astype(np.float16).astype(scale_dtype)
@@ -75,7 +88,8 @@ def merged_llama(folder, scale_dtype, name):
                bool[1] use_cache_branch) => (float[b,s,64] logits, float[b,1,t,16] key, float[b,1,t,16] value)
         <int64[4] heads = {{0, 0, 3, 16}}, int64[3] joined = {{0, 0, 48}}, int64[1] one = {{1}}, int64 unit = {{1}},
          float quarter = {{0.25}}, float lowest = {{-1e30}}> {{
-          logits, key, value = If(use_cache_branch) <then_branch = {branch(CACHED)}, else_branch = {branch(FIRST)}> }}"""
+          logits, key, value = If(use_cache_branch)
+            <then_branch = {branch(CACHED)}, else_branch = {branch(FIRST)}> }}"""
     return save_model(folder, text, weights, name)
 
 
@@ -120,7 +134,9 @@ def test_widening_keeps_activations_that_float16_cannot_hold(tmp_path):
 
 
 def convert(source, opset):
-    result = optimize(source, passes=[{"pass": "convert-opset", "opset": opset}, {"pass": "downgrade-ir", "ir_version": 9}])
+    result = optimize(
+        source, passes=[{"pass": "convert-opset", "opset": opset}, {"pass": "downgrade-ir", "ir_version": 9}]
+    )
     onnx.checker.check_model(result, full_check=True)
     assert onnx.load(result).opset_import[0].version == opset
     return result
@@ -130,7 +146,8 @@ def test_newer_operators_go_down_to_opset_11_and_up_again(tmp_path):
     text = """<ir_version: 10, opset_import: ["": 24]>
         g (float[n,4,m] x) => (float[n,4,m] a, float[n,?,?] b, float[n,4,m] c, float[n,4,m] d, int64[n,m] e,
                                bool[n,4,1] f, float[?,?,?] g, float[n,4,m] h, float[n,4,m] i, int64[2] j)
-        <float[4] four = {1, 2, 3, 4}, int64[1] last = {-1}, int64[2] pads = {1, 2}, float one = {1}, int64 zero = {0}> {
+        <float[4] four = {1, 2, 3, 4}, int64[1] last = {-1}, int64[2] pads = {1, 2},
+         float one = {1}, int64 zero = {0}> {
           gelu = Gelu<approximate = "tanh">(x)  mish = Mish(gelu)  swish = Swish(mish)  hard = HardSwish(swish)
           a = Softmax<axis = 1>(hard)
           p, q, r = Split<axis = 2, num_outputs = 3>(x)  b = Pad(r, pads, one, last)
@@ -152,23 +169,56 @@ def test_newer_operators_go_down_to_opset_11_and_up_again(tmp_path):
 
 
 def test_allowzero_goes_down_for_empty_tensors_too(tmp_path):
-    source = save_model(tmp_path, """<ir_version: 8, opset_import: ["": 14]>
-        g (float[n,m] x, int64[3] shape) => (float[?,?,?] y) { y = Reshape<allowzero = 1>(x, shape) }""")
+    source = save_model(
+        tmp_path,
+        """<ir_version: 8, opset_import: ["": 14]>
+        g (float[n,m] x, int64[3] shape) => (float[?,?,?] y) { y = Reshape<allowzero = 1>(x, shape) }""",
+    )
     pairs = [((2, 3), [3, 1, 2]), ((2, 3), [1, -1, 2]), ((0, 3), [2, 0, 5]), ((3, 0), [0, 4, 0])]
     feeds = [{"x": normal(*shape), "shape": np.array(target)} for shape, target in pairs]
     assert_same_outputs(source, convert(source, 13), feeds)
 
 
-def test_standard_attention_goes_down_through_its_function_body(tmp_path):
-    source = save_model(tmp_path, """<ir_version: 11, opset_import: ["": 23]>
+def test_standard_attention_and_rotary_embedding_go_down(tmp_path):
+    source = save_model(
+        tmp_path,
+        """<ir_version: 11, opset_import: ["": 23]>
         g (float[b,4,s,8] q, float[b,2,s,8] k, float[b,s,4] angle) => (float[b,4,s,8] y) {
-          r = RotaryEmbedding(q, angle, angle)  y = Attention<is_causal = 1>(r, k, k) }""")
+          r = RotaryEmbedding(q, angle, angle)  y = Attention<is_causal = 1>(r, k, k) }""",
+    )
     assert_same_outputs(source, optimize(source, "--target", "ort-1.16"), [random_feed(source, b=2, s=3)])
 
 
+def test_a_row_that_standard_attention_hides_entirely_stays_zero(tmp_path):
+    source = save_model(
+        tmp_path,
+        """<ir_version: 11, opset_import: ["": 24]>
+        g (float[b,s,16] q, float[b,s,8] k, bool[b,1,s,s] mask) => (float[b,s,16] y) {
+          y = Attention<q_num_heads = 2, kv_num_heads = 1, is_causal = 1>(q, k, k, mask) }""",
+    )
+    feed = random_feed(source, b=2, s=3)
+    feed["mask"][0, 0, 1] = False
+    assert_same_outputs(source, optimize(source, "--target", "ort-1.16"), [feed])
+
+
+def test_float16_softmax_at_opset_18_is_made_to_load_on_the_oldest_release(tmp_path):
+    source = save_model(
+        tmp_path,
+        """<ir_version: 8, opset_import: ["": 18]>
+        g (float16[n,4] x, float16[4] s) => (float16[n,4] y) { p = Softmax(x)  y = LayerNormalization(p, s) }""",
+    )
+    with pytest.raises(RunError):
+        OLDEST.run(source, random_feed(source))
+    assert_same_outputs(source, optimize(source, "--target", "ort-1.16"), rtol=1e-2, atol=1e-2)
+
+
 def test_blocked_4_bit_weights_go_down(tmp_path):
-    source = save_model(tmp_path, """<ir_version: 10, opset_import: ["": 21]> g (float[n,6] x) => (float[n,2] y) {
-        w = DequantizeLinear<axis = 0, block_size = 4>(codes, scales)  y = MatMul(x, w) }""", {"scales": normal(2, 2)})
+    source = save_model(
+        tmp_path,
+        """<ir_version: 10, opset_import: ["": 21]> g (float[n,6] x) => (float[n,2] y) {
+        w = DequantizeLinear<axis = 0, block_size = 4>(codes, scales)  y = MatMul(x, w) }""",
+        {"scales": normal(2, 2)},
+    )
     model = onnx.load(source)
     model.graph.initializer.append(onnx.helper.make_tensor("codes", onnx.TensorProto.INT4, [6, 2], range(-6, 6)))
     onnx.save(model, source)
@@ -176,7 +226,9 @@ def test_blocked_4_bit_weights_go_down(tmp_path):
 
 
 def test_an_old_model_goes_up(tmp_path):
-    source = save_model(tmp_path, """<ir_version: 4, opset_import: ["": 8]>
+    source = save_model(
+        tmp_path,
+        """<ir_version: 4, opset_import: ["": 8]>
         g (float[n,2,4,4] x) => (float[n,2,?,?] y, float[n,2,?,2] top) {
           u = Upsample<scales = [1.0, 1.0, 1.5, 2.0]>(x)
           p = Pad<pads = [0,0,1,0,0,0,0,1], value = 0.5>(u)
@@ -184,13 +236,17 @@ def test_an_old_model_goes_up(tmp_path):
           s = Slice<starts = [1], ends = [-1], axes = [3]>(c)
           d = Dropout<ratio = 0.1>(s)
           y = Softmax(d)
-          top, where = TopK<k = 2>(s) }""")
+          top, where = TopK<k = 2>(s) }""",
+    )
     assert_same_outputs(source, convert(source, 19))
 
 
 def test_what_a_target_cannot_express_is_refused_and_nothing_is_written(tmp_path):
-    source = save_model(tmp_path, """<ir_version: 10, opset_import: ["": 21]>
-        g (int4[4] x) => (float[4] y) { y = Cast<to = 1>(x) }""")
+    source = save_model(
+        tmp_path,
+        """<ir_version: 10, opset_import: ["": 21]>
+        g (int4[4] x) => (float[4] y) { y = Cast<to = 1>(x) }""",
+    )
     assert "int4" in ortopt(source, "-o", tmp_path / "out.onnx", "--target", "ort-1.16", status=1).stderr
     assert list(tmp_path.iterdir()) == [source]
 
@@ -202,8 +258,11 @@ def test_a_node_is_left_alone_exactly_where_the_oldest_release_has_its_kernel(tm
         allowed = onnx.defs.get_schema(op, 17).type_constraints[-1].allowed_type_strs
         if f"tensor({dtype})" not in allowed:
             continue
-        source = save_model(tmp_path, f"""<ir_version: 8, opset_import: ["": 17]>
-            g ({dtype}[2,2] x, bool[2,2] c) => ({dtype}[?,?] y) {{ y = {op}({inputs}) }}""")
+        source = save_model(
+            tmp_path,
+            f"""<ir_version: 8, opset_import: ["": 17]>
+            g ({dtype}[2,2] x, bool[2,2] c) => ({dtype}[?,?] y) {{ y = {op}({inputs}) }}""",
+        )
         result = optimize(source, "--target", "ort-1.16", passes=["fit-target"])
         got = OLDEST.run(result, random_feed(source))
         try:

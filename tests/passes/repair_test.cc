@@ -73,6 +73,15 @@ TEST_CASE("A mismatch that no type mends exactly is reported and stays") {
   CHECK(TryPass("fit-target", source, "auto").status.ok());
 }
 
+TEST_CASE("A value_info of the wrong type is reported, and dropped") {
+  const std::string source = At(17, "(float[2] x) => (float[2] y) <int32[2] n> { n = Neg(x)  y = my.Thing(n) }");
+  const auto problems = [](const Model& model) { return WhyItWillNotLoad(model, *Target::Resolve("ort", "", model)); };
+  CHECK_THAT(problems(*ParseModel(source)).at(0).message, ContainsSubstring("'n' as int32"));
+  const std::vector<LoadProblem> left = problems(*RunPass("unify-dtypes", source).model);
+  REQUIRE(left.size() == 1);
+  CHECK_THAT(left[0].message, ContainsSubstring("does not import the domain 'my'"));
+}
+
 TEST_CASE("A repair inside a body leaves the body's outputs as they were") {
   const std::string body = GENERATE(as<std::string>(), R"(
       y = If(go) <then_branch = t () => (a) { a = Add(h, x) }, else_branch = e () => (b) { b = Neg(h) }>)",

@@ -1,0 +1,60 @@
+// Operators of the opsets below 7, when broadcasting and test mode were attributes.
+#include <numeric>
+#include <string>
+
+#include "absl/strings/ascii.h"
+#include "passes/repair/opset_changes.h"
+
+namespace ortopt {
+namespace {
+
+// A second operand with `broadcast` lines up with the first from `axis` on, not from the end.
+Lowered AlignOperand(Node& node, Builder& b, int64_t axis) {
+  const std::optional<int> rank = node.input(0)->rank();
+  const std::optional<int> operand_rank = node.input(1)->rank();
+  if (!rank || !operand_rank) return Unsupported("the ranks of its inputs are unknown");
+  const std::optional<int> first = NormalizeAxis(axis, *rank);
+  if (!first || *first + *operand_rank >= *rank) return Values();
+  Ints axes(*rank - *first - *operand_rank);
+  std::iota(axes.begin(), axes.end(), *operand_rank);
+  node.SetInput(1, b.Unsqueeze(node.input(1), axes));
+  return Values();
+}
+
+}  // namespace
+
+Lowered AdaptLegacyNode(Node& node, Builder& b, int64_t from) {
+  const std::string& op = node.op().name;
+  const auto number = [&](std::string_view name, int64_t otherwise) {
+    return Written<int64_t>(node, name) ? *Written<int64_t>(node, name) : otherwise;
+  };
+  if (op == "Tile" && from < 6) return Unsupported("Tile took other inputs then");
+  if (op == "Concat") node.SetAttribute({"axis", number("axis", 1)});
+  if (op == "Pad") RenameAttribute(node, "paddings", "pads");
+  if (const auto* name = op == "Cast" ? Written<std::string>(node, "to") : nullptr) {
+    node.SetAttribute({"to", static_cast<int64_t>(DTypeNamed(absl::AsciiStrToLower(*name)).value_or(DType::kUnknown))});
+  }
+  if (const auto* power = op.ends_with("LpPool") ? Written<float>(node, "p") : nullptr) {
+    if (*power != 1 && *power != 2) return Unsupported("its p is neither 1 nor 2");
+    node.SetAttribute({"p", static_cast<int64_t>(*power)});
+  }
+  if (const auto *height = Written<float>(node, "height_scale"), *width = Written<float>(node, "width_scale");
+      height && width) {
+    node.SetAttribute({"scales", std::vector<float>{1, 1, *height, *width}});
+  }
+  if (op == "BatchNormalization" && number("is_test", 0) == 0 && node.outputs().size() > 1)
+    return Unsupported("it is in training mode");
+
+  const bool binary = node.input(0) && node.input(1);
+  const bool has_axis = binary && number("broadcast", 0) != 0 && Written<int64_t>(node, "axis");
+  const bool per_channel = binary && op == "PRelu" && node.input(1)->rank() == 1;
+  const int64_t axis = number("axis", 1);
+  if (node.op().traits.elementwise) node.RemoveAttribute("axis");
+  for (const char* name :
+       {"broadcast", "consumed_inputs", "is_test", "output_sequence", "height_scale", "width_scale"}) {
+    node.RemoveAttribute(name);
+  }
+  return has_axis || per_channel ? AlignOperand(node, b, axis) : Values();
+}
+
+}  // namespace ortopt
