@@ -107,7 +107,7 @@ void NameNodes(Graph& graph, bool unchanged) {
   NameTable table(graph.num_nodes());
   std::vector<Node*> nameless;
   for (Node& node : graph.nodes()) {
-    if (!table.Claim(node.name) && !(unchanged && node.name.empty())) nameless.push_back(&node);
+    if ((!unchanged || NeedsUniqueName(node)) && !table.Claim(node.name)) nameless.push_back(&node);
   }
   for (Node* node : nameless) table.Rename(node->name, node->op().type);
 }
@@ -135,6 +135,8 @@ std::vector<Graph*> NameAllValues(Model& model) {
 }  // namespace
 
 bool IsUnchanged(const Model& model) { return model.revision() == model.source_revision; }
+
+bool NeedsUniqueName(const Node& node) { return !node.name.empty() && node.op().name != "Constant"; }
 
 void NameValues(Model& model) { NameAllValues(model); }
 

@@ -10,6 +10,7 @@
 #include "io/decode.h"
 #include "io/file_kind.h"
 #include "io/io.h"
+#include "io/names.h"
 #include "io/skeleton.h"
 #include "onnx/defs/parser.h"
 
@@ -63,9 +64,7 @@ std::string ListFaults(std::span<const std::string> faults) {
 
 // What runtimes refuse, and the writer mends.
 void ListMended(const LoadedModel& loaded, const DataFiles& data_files, std::vector<std::string>& problems) {
-  const auto add = [&](const auto&... parts) {
-    problems.push_back(absl::StrCat(parts..., ". `ortopt --pipeline copy` mends this"));
-  };
+  const auto add = [&](const auto&... parts) { problems.push_back(absl::StrCat(parts...)); };
   if (loaded.files.front().bytes > kMaxProtobufBytes) add("the file is larger than the 2 GiB that runtimes can parse");
   for (const std::string& location : data_files.WindowsLocations()) {
     add("the location '", location, "' has backslashes, which only Windows understands");
@@ -73,7 +72,7 @@ void ListMended(const LoadedModel& loaded, const DataFiles& data_files, std::vec
   ForEachGraph(loaded.model->graph(), [&](Graph& graph) {
     absl::flat_hash_map<std::string_view, int> counts;
     for (const Node& node : graph.nodes()) {
-      if (!node.name.empty() && ++counts[node.name] == 2) add("several nodes have the name '", node.name, "'");
+      if (NeedsUniqueName(node) && ++counts[node.name] == 2) add("several nodes have the name '", node.name, "'");
     }
     for (const Value* output : graph.outputs()) {
       if (&output->graph() == &graph) continue;

@@ -167,7 +167,9 @@ absl::StatusOr<std::string_view> ReadBuffer::Peek(int64_t offset, int64_t size) 
 
 absl::Status ReadBuffer::Read(int64_t offset, std::span<std::byte> out) {
   if (out.empty()) return absl::OkStatus();
-  if (std::ssize(out) >= read_ahead_bytes_ / 2) return source_->Read(offset, out);
+  // The source itself says what is wrong with a range past its end.
+  const bool past_end = offset + std::ssize(out) > source_->num_bytes();
+  if (past_end || std::ssize(out) >= read_ahead_bytes_ / 2) return source_->Read(offset, out);
   ABSL_ASSIGN_OR_RETURN(const std::string_view bytes, Peek(offset, std::ssize(out)));
   std::memcpy(out.data(), bytes.data(), out.size());
   return absl::OkStatus();

@@ -1,5 +1,9 @@
 """`--pipeline copy` changes nothing but storage."""
 
+import warnings
+from collections import defaultdict
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx.backend.test
@@ -47,6 +51,29 @@ def assert_round_trip(folder, model):
     for index, reshard in enumerate([None, {"size_threshold": 0}, {"layout": "inline"}]):
         copy(paths[index], paths[index + 1], reshard)
         assert load_as_raw(paths[index + 1]) == expected, reshard
+
+
+def test_onnx_backend_models(tmp_path):
+    """To spare thousands of runs, the graphs of models that are otherwise equal travel as subgraphs of one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The cases overflow on purpose as they compute their outputs.
+        cases = onnx.backend.test.loader.load_model_tests(kind="node")
+    assert len(cases) > 1_000
+    graphs = defaultdict(list)
+    for case in cases:
+        rest = onnx.ModelProto.FromString(case.model.SerializeToString())
+        rest.ClearField("graph")
+        graphs[rest.SerializeToString()].append(case.model.graph)
+    models = [onnx.load(path) for path in (Path(onnx.backend.test.__file__).parent / "data").rglob("*.onnx")]
+    for rest, group in graphs.items():
+        models.append(onnx.ModelProto.FromString(rest))
+        models[-1].graph.node.append(helper.make_node("Holder", [], [], graphs=group))
+
+    for index, model in enumerate(models):
+        source, result = tmp_path / f"{index}.onnx", tmp_path / f"{index}.copy.onnx"
+        source.write_bytes(model.SerializeToString())
+        copy(source, result)
+        assert result.read_bytes() == source.read_bytes() or load_as_raw(result) == load_as_raw(source), source
 
 
 def test_an_exported_model(tmp_path):

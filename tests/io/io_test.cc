@@ -266,6 +266,26 @@ TEST_CASE("A model whose data is missing can still be examined") {
   CHECK(!ReadBytes(*WeightOf(loaded)).ok());
 }
 
+TEST_CASE("Writing a model that was examined despite a short data file fails") {
+  const TemporaryFolder folder;
+  const auto model = ModelHolding(Counting({1'000}));
+  model->graph().AddInitializer("second", Counting({500}));
+  model->storage.layout = Storage::Layout::kOneFile;
+  fs::resize_file(Unwrap(WriteModel(*model, folder.path / "m.onnx")).back().path, 100);
+  std::vector<std::string> problems;
+  const LoadedModel loaded = Unwrap(ReadModel(folder.path / "m.onnx", {&problems}));
+  CHECK(!WriteModel(*loaded.model, folder.path / "out.onnx").ok());
+}
+
+TEST_CASE("Nodes that share a name are renamed even in a copy, except constants") {
+  const auto model = Parse(R"(g (float x) => (float y) {
+    [k] a = Constant<value = float {1}>()  [k] b = Constant<value = float {2}>()  [n] c = Add(a, b)  [n] y = Add(c, x) })");
+  NameValuesAndNodes(*model);
+  std::string names;
+  for (const Node& node : model->graph().nodes()) absl::StrAppend(&names, node.name, " ");
+  CHECK(names == "k k n n_1 ");
+}
+
 TEST_CASE("Shards keep their number, whatever the sizes of the tensors") {
   const auto [sizes, files] = GENERATE(table<Ints, Ints>({
       {{500, 500, 500, 500, 500, 500}, {0, 0, 1, 1, 2, 2}},
