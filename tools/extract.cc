@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -55,17 +56,16 @@ absl::StatusOr<Declaration> DeclarationOf(const Value& value) {
 }
 
 void RemoveUncalledFunctions(Model& model) {
-  absl::flat_hash_set<std::string> called;
-  const auto note_calls = [&](const Graph& graph) {
-    ForEachNode(graph, [&](Node& node) { called.insert(node.op().type); });
-  };
-  note_calls(model.graph());
-  for (size_t known = 0; std::exchange(known, called.size()) != called.size();) {
-    for (const Function& function : model.functions) {
-      if (called.contains(function.name)) note_calls(*function.body);
-    }
+  absl::flat_hash_map<std::string, std::vector<const Graph*>> uncalled;
+  for (const Function& function : model.functions) uncalled[function.name].push_back(function.body);
+  for (std::vector<const Graph*> pending = {&model.graph()}; !pending.empty();) {
+    const Graph* graph = pending.back();
+    pending.pop_back();
+    ForEachNode(*graph, [&](Node& node) {
+      if (auto called = uncalled.extract(node.op().type)) pending.insert(pending.end(), called.mapped().begin(), called.mapped().end());
+    });
   }
-  std::erase_if(model.functions, [&](const Function& function) { return !called.contains(function.name); });
+  std::erase_if(model.functions, [&](const Function& function) { return uncalled.contains(function.name); });
 }
 
 }  // namespace

@@ -66,6 +66,8 @@ def test_a_pipeline_file_names_files_relative_to_itself_and_the_command_line_win
     [
         ("", 2, "no model"),
         ("model.onnx", 2, "-o"),
+        ("model.onnx out.onnx", 2, "the output after -o"),
+        ("chek model.onnx", 2, "did you mean 'check'"),
         ("model.onnx -o out.onnx --frobnicate", 2, "--frobnicate"),
         ("model.onnx -o out.onnx --pipeline gtp2", 2, "did you mean 'gpt2'"),
         ("model.onnx -o out.onnx --passes simplfy", 2, "did you mean 'simplify'"),

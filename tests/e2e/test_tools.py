@@ -86,6 +86,7 @@ MASKED = """(int64[B,S] attention_mask) => (int64[B,S] y) { y = Identity(attenti
 SIZED = """(float[B,C,T] x) => (float[B,13] y) <float[13] zeros = {0,0,0,0,0,0,0,0,0,0,0,0,0}> {
     m = ReduceMean<axes = [2], keepdims = 0>(x) y = Sub(m, zeros) }"""
 SEQUENCE = "(float[N] x) => (seq(float[N]) y) { n = Neg(x) y = SequenceConstruct(x, n) }"
+OPTIONAL = "(float[2] x) => (optional(float[2]) y) { y = Optional<type: type_proto = float[2]>() }"
 STRINGS = "(int64[N] x) => (string[N] y) { n = Neg(x) y = Cast<to = 8>(n) }"
 
 
@@ -99,9 +100,10 @@ STRINGS = "(int64[N] x) => (string[N] y) { n = Neg(x) y = Cast<to = 8>(n) }"
         (SIZED, "ReduceMean", "ReduceMax"),
         (SEQUENCE, "Neg", "Abs"),
         (SEQUENCE, "(x, n)", "(x, n, n)"),
+        (OPTIONAL, "()", "(x)"),
         (STRINGS, "Neg", "Abs"),
     ],
-    ids=["then", "else", "last token", "padding", "forced size", "sequence", "longer sequence", "strings"],
+    ids=["then", "else", "last token", "padding", "forced size", "sequence", "longer sequence", "optional", "strings"],
 )
 def test_generated_inputs_find_a_difference(tmp_path, graph, old, new):
     source = save_model(tmp_path, text(graph))

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "CLI/CLI.hpp"
+#include "passes/options.h"
 #include "tools/cli/commands.h"
 #include "tools/version.h"
 
@@ -136,6 +137,14 @@ constexpr Command kCommands[] = {
     {"passes", "List the passes, their options, and the presets", AddPasses, RunPasses},
 };
 
+// `first` was taken for the input, and another word followed.
+std::string ExplainExtraWord(const std::string& first) {
+  if (first.find_first_of("./") != std::string::npos) return "give one input, and the output after -o";
+  std::vector<std::string> names;
+  for (const Command& command : kCommands) names.emplace_back(command.name);
+  return "unknown command '" + first + "'; " + Suggest(first, names);
+}
+
 int Run(int argc, char** argv) {
   Arguments arguments;
   CLI::App app("Repairs, simplifies and fuses ONNX models.", "ortopt");
@@ -150,6 +159,9 @@ int Run(int argc, char** argv) {
   }
   try {
     app.parse(argc, argv);
+  } catch (const CLI::ExtrasError& error) {
+    const bool extra_model = app.get_subcommands().empty() && app.remaining().front()[0] != '-';
+    return WrongUsage(extra_model ? ExplainExtraWord(arguments.input) : error.what());
   } catch (const CLI::ParseError& error) {
     return error.get_exit_code() == 0 ? app.exit(error) : WrongUsage(error.what());
   }

@@ -92,7 +92,9 @@ class Channel {
   std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_{std::tmpfile(), std::fclose};
 };
 
-// Places in the runtime's table of functions, the struct OrtApi. Version 1 of it has all of these, and it only grows.
+constexpr uint32_t kApiVersion = 10;
+
+// Places in the runtime's table of functions, the struct OrtApi, which only grows at its end.
 enum class Ort {
   kGetErrorMessage = 2,
   kCreateEnv = 3,
@@ -115,6 +117,7 @@ enum class Ort {
   kGetAllocatorWithDefaultOptions = 78,
   kGetValue = 80,
   kGetValueCount = 81,
+  kHasValue = 192,
 };
 
 // Lives in the child, which ends without releasing anything.
@@ -131,8 +134,8 @@ class Session {
     void* entry = handle ? dlsym(handle, "OrtGetApiBase") : nullptr;
     if (!entry) return absl::NotFoundError(dlerror());
     const ApiBase* base = reinterpret_cast<const ApiBase* (*)()>(entry)();
-    api_ = base->get_api(1);
-    if (!api_) return absl::NotFoundError("it lacks version 1 of the C API");
+    api_ = base->get_api(kApiVersion);
+    if (!api_) return absl::NotFoundError("it is too old");
     return base->get_version_string();
   }
 
@@ -196,7 +199,13 @@ class Session {
 
   absl::Status Send(const std::string& name, void* value, Channel& channel) const {
     constexpr int kTensor = 1;
-    int kind = 0;
+    int present = 0, kind = 0;
+    ABSL_RETURN_IF_ERROR(Call(Ort::kHasValue, value, &present));
+    if (!present) {
+      channel.PutHeader(name + "[none]", static_cast<int>(DType::kBool), {0});
+      channel.Put("");
+      return absl::OkStatus();
+    }
     ABSL_RETURN_IF_ERROR(Call(Ort::kGetValueType, value, &kind));
     if (kind == kTensor) return SendTensor(name, value, channel);
     size_t count = 0;

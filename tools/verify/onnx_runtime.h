@@ -15,7 +15,7 @@
 
 namespace ortopt {
 
-// Tensors by name. The parts of a sequence or map are named "y[0]", "y[1]".
+// Tensors by name. The parts of a sequence or map are named "y[0]", "y[1]"; an empty optional is "y[none]".
 using Tensors = std::map<std::string, TensorPtr>;
 
 // One set of inputs.
