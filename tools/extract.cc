@@ -62,7 +62,8 @@ void RemoveUncalledFunctions(Model& model) {
     const Graph* graph = pending.back();
     pending.pop_back();
     ForEachNode(*graph, [&](Node& node) {
-      if (auto called = uncalled.extract(node.op().type)) pending.insert(pending.end(), called.mapped().begin(), called.mapped().end());
+      if (auto called = uncalled.extract(node.op().type))
+        pending.insert(pending.end(), called.mapped().begin(), called.mapped().end());
     });
   }
   std::erase_if(model.functions, [&](const Function& function) { return uncalled.contains(function.name); });
