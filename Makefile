@@ -41,6 +41,7 @@ test-e2e: build $(TEST_ENV) $(ORT116_ENV)
 # Too long for `make test`. ARGS=--help lists the options.
 soak: build $(TEST_ENV) $(ORT116_ENV)
 	.venv/bin/python -m tests.soak $(ARGS)
+	.venv/bin/python -m tests.soak.check
 
 lint: $(TEST_ENV) tidy
 	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
