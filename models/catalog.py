@@ -74,11 +74,14 @@ class Export:
     def __str__(self) -> str:
         return f"{self.repository}, {self.file} of optimum's export for {self.task} at opset {self.opset}"
 
-    def write(self, path: Path) -> None:
+    def write_folder(self, folder: Path) -> None:
         from optimum.exporters.onnx import main_export
 
+        main_export(self.repository, folder, task=self.task, opset=self.opset, do_validation=False)
+
+    def write(self, path: Path) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            main_export(self.repository, folder, task=self.task, opset=self.opset, do_validation=False)
+            self.write_folder(Path(folder))
             Path(folder, self.file).rename(path)
 
 

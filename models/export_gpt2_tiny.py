@@ -7,7 +7,8 @@ Opset 14 has neither LayerNormalization nor Gelu, so the exporter spells them ou
 
 from pathlib import Path
 
-from models.export_tiny import FAMILIES, SPELLINGS, export_family
+from models.export_tiny import SPELLINGS, export_family
+from models.families import FAMILIES
 
 if __name__ == "__main__":
     export_family(FAMILIES["gpt2"], SPELLINGS["script14"], Path(__file__).with_name("gpt2-tiny.onnx"))

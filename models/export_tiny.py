@@ -2,7 +2,7 @@
 
     .venv-bench/bin/python -m models.export_tiny build/tiny mistral bert-dynamo
 
-A name is a family, or a family and a spelling. To add a family, add a line to FAMILIES. Each export is checked
+A name is a family, or a family and a spelling. To add a family, add a line to families.py. Each export is checked
 against PyTorch. Works with transformers 4.57 and 5; to use the latter:
 
     .venv-bench/bin/python -m pip install --target build/transformers5 'transformers>=5'
@@ -13,7 +13,7 @@ import argparse
 import shutil
 import sys
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,58 +22,10 @@ import torch
 import transformers
 
 from models.case import Arrays, Case, count_operators, defined_places
+from models.families import COMMON, FAMILIES, HEADS, HIDDEN, IMAGE_SIZE, LAYERS, VOCABULARY, Family
 from models.feeds import DECODER_STEPS, ENCODER_LENGTH, ENCODER_STEPS, Step, text_inputs
 from models.runtime import assert_close, open_session, run_session
 from models.torch_export import Flattened, export
-
-HIDDEN, HEADS, LAYERS, VOCABULARY, IMAGE_SIZE = 48, 4, 2, 100, 24
-# transformers maps these names to each family's own.
-SIZES = {"hidden_size": HIDDEN, "num_attention_heads": HEADS, "num_hidden_layers": LAYERS, "vocab_size": VOCABULARY}
-COMMON = SIZES | {"max_position_embeddings": 32, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-MLP = {"intermediate_size": 80}
-GROUPED = MLP | {"num_key_value_heads": 2}
-BART = {"decoder_layers": LAYERS, "decoder_attention_heads": HEADS, "encoder_ffn_dim": 80, "decoder_ffn_dim": 80}
-T5 = {"d_kv": 12, "d_ff": 80, "num_decoder_layers": LAYERS, "feed_forward_proj": "gated-gelu"}
-POSITIONS = ("position_ids",)
-
-
-@dataclass(frozen=True)
-class Family:
-    model: str  # A class of transformers, and perhaps one of its parts: "BartModel.encoder".
-    kind: Literal["encoder", "decoder", "cross", "image"]  # A cross decoder also attends to an encoder's output.
-    config: dict[str, Any] = field(default_factory=dict)  # On top of COMMON.
-    inputs: tuple[str, ...] = ()  # Optional inputs to export.
-    dtype: str = "float32"
-
-    @property
-    def is_causal(self) -> bool:
-        return self.kind in ("decoder", "cross")
-
-
-FAMILIES = {
-    "bart_decoder": Family("BartForCausalLM", "cross", BART),
-    "bart_encoder": Family("BartModel.encoder", "encoder", BART),
-    "bert": Family("BertModel", "encoder", MLP, ("token_type_ids",)),
-    "bloom": Family("BloomForCausalLM", "decoder"),
-    "clip_text": Family("CLIPTextModel", "encoder", MLP),
-    "clip_vision": Family("CLIPVisionModel", "image", MLP | {"image_size": IMAGE_SIZE, "patch_size": 8}),
-    "distilbert": Family("DistilBertModel", "encoder", {"hidden_dim": 80}),
-    "falcon": Family("FalconForCausalLM", "decoder", {"multi_query": True}, POSITIONS),
-    "gemma2": Family(
-        "Gemma2ForCausalLM", "decoder", GROUPED | {"head_dim": 16, "sliding_window": 6, "query_pre_attn_scalar": 20}
-    ),
-    "gpt2": Family("GPT2LMHeadModel", "decoder", {"n_inner": 80}, POSITIONS),
-    "gpt_neox": Family("GPTNeoXForCausalLM", "decoder", MLP | {"rotary_pct": 0.5}, POSITIONS),
-    "gptj": Family("GPTJForCausalLM", "decoder", {"rotary_dim": 8, "n_inner": 80}, POSITIONS),
-    "llama": Family("LlamaForCausalLM", "decoder", GROUPED, POSITIONS),
-    "llama_fp16": Family("LlamaForCausalLM", "decoder", GROUPED, POSITIONS, dtype="float16"),
-    "mistral": Family("MistralForCausalLM", "decoder", GROUPED | {"sliding_window": 6}, POSITIONS),
-    "opt": Family("OPTForCausalLM", "decoder", {"ffn_dim": 80, "word_embed_proj_dim": HIDDEN}),
-    "phi": Family("PhiForCausalLM", "decoder", MLP | {"partial_rotary_factor": 0.5}, POSITIONS),
-    "qwen3": Family("Qwen3ForCausalLM", "decoder", GROUPED | {"head_dim": 16}, POSITIONS),
-    "roberta": Family("RobertaModel", "encoder", MLP),
-    "t5_decoder": Family("T5Model.decoder", "cross", T5),
-}
 
 
 @dataclass(frozen=True)
