@@ -141,7 +141,14 @@ std::optional<Dim> SlidingSize(Inference& ctx, Dim size, const Window& window, b
   if (window.same) return FloorDiv(size + (window.stride - 1), window.stride);
   const Dim room = size + window.pad_before + window.pad_after - window.extent;
   if (room.upper_bound() < 0) return std::nullopt;
-  if (ctx.Int("ceil_mode") == 0) return FloorDiv(room, window.stride) + 1;
+  if (ctx.Int("ceil_mode") == 0) {
+    const bool always_fits = ProvedLessOrEqual(window.extent, window.pad_before + window.pad_after + 1);
+    if (!is_pool || window.stride == 1 || always_fits) return FloorDiv(room, window.stride) + 1;
+    // ONNX Runtime pools an input that is smaller than the window too, and then rounds toward zero.
+    const Dim steps = FloorDiv(ctx.Larger(room, 0), window.stride);
+    const bool nearly_fits = ProvedLessOrEqual(window.extent, window.pad_before + window.pad_after + window.stride);
+    return steps + 1 - (nearly_fits ? 0 : FloorDiv(ctx.Larger(0 - room, 0), window.stride));
+  }
   // Newer runtimes drop a last window that starts in the padding, and older ones keep it.
   const Dim steps = FloorDiv(room + (window.stride - 1), window.stride);
   const bool starts_inside = ProvedLessOrEqual(window.pad_after + window.stride, window.extent) ||

@@ -90,8 +90,10 @@ onnx::TypeProto ToProto(const Facts& facts, std::vector<Dim>& symbols) {
   type.mutable_tensor_type()->set_elem_type(static_cast<int>(facts.dtype));
   if (!facts.shape) return type;
   onnx::TensorShapeProto& shape = *type.mutable_tensor_type()->mutable_shape();
+  // ONNX takes the length of an integer list for a rank, and would build a shape of that many axes.
+  const bool is_list = facts.dtype == DType::kInt64 && facts.shape->size() == 1;
   for (const Dim dim : *facts.shape) {
-    if (dim.is_constant()) {
+    if (dim.is_constant() && !(is_list && dim.offset() > kMaxRank)) {
       shape.add_dim()->set_dim_value(dim.offset());
     } else {
       shape.add_dim()->set_dim_param(absl::StrCat(symbols.size()));

@@ -205,6 +205,23 @@ TEST_CASE("Fused and quantized operators have shapes") {
   });
 }
 
+TEST_CASE("A pool's size covers an input that is smaller than its window") {
+  const auto model = Build("float[1,1,H] x", "y = MaxPool<kernel_shape = [3], strides = [2]>(x)");
+  for (const auto& [input, output] : {std::pair{1, 0}, {2, 1}, {3, 1}, {4, 1}, {5, 2}}) {
+    const auto height = [&](Dim atom) {
+      return atom == model->dims.Named("H") ? std::optional<Dim>(input) : std::nullopt;
+    };
+    CHECK(Substitute(Find(*model, "y").shape()->back(), height) == output);
+  }
+}
+
+TEST_CASE("A huge list of sizes gives no shape, and takes no time") {
+  CheckFactsOfY({
+      {"int64[1099511627776] s", "y = ConstantOfShape(s)", "float"},
+      {"float[1,2,3] theta, int64[1099511627776] s", "y = AffineGrid(theta, s)", "float", 20},
+  });
+}
+
 TEST_CASE("A defect is described, and inference carries on past it") {
   const std::vector<Case> cases = {
       {"float[2,3] x", "y = MatMul(x, x)", "the inner sizes of the product differ: 3 and 2"},

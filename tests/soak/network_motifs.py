@@ -113,7 +113,6 @@ def window(g: Builder) -> Value:
         common["pads"] = [g.random.randrange(n) for n in kernel * 2]
     op = g.choose("Conv", "Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool")
     if op.endswith("Pool"):
-        g.keep_feeds(lambda feed: all(n >= k for n, k in zip(x.arrays[feed].shape[2:], kernel, strict=False)))
         padding_counts = g.choose(0, 1) if op == "AveragePool" else None
         y = g.op(op, x, kernel_shape=kernel, ceil_mode=g.usually(0, 1), count_include_pad=padding_counts, **common)
         g.keep_feeds(lambda feed: np.all(y.arrays[feed] > -9000))  # The runtime's maximum is never -inf.
