@@ -36,9 +36,10 @@ def self_attention(tokens: int) -> Choice:
     project = " ".join(f"{name}0 = MatMul(x, w{name}) {name} = Add({name}0, b{name})" for name in "qkv")
     split = " ".join(f"{name}1 = Reshape({name}, split) {name}2 = {HEADS_FIRST}({name}1)" for name in "qkv")
     forms = {
-        "MatMuls": f"""{project} {split} s = com.microsoft.FusedMatMul<transB = 1, alpha = 0.125>(q2, k2) m = Add(s, bias)
-            p = Softmax(m) o = MatMul(p, v2) t = {HEADS_FIRST}(o) y = Reshape(t, merge)""",
-        "MultiHeadAttention": f'{project} y = com.microsoft.MultiHeadAttention<num_heads = {HEADS}>(q, k, v, "", "", bias)',
+        "MatMuls": f"""{project} {split} s = com.microsoft.FusedMatMul<transB = 1, alpha = 0.125>(q2, k2)
+            m = Add(s, bias) p = Softmax(m) o = MatMul(p, v2) t = {HEADS_FIRST}(o) y = Reshape(t, merge)""",
+        "MultiHeadAttention": f"""{project}
+            y = com.microsoft.MultiHeadAttention<num_heads = {HEADS}>(q, k, v, "", "", bias)""",
         "Attention-23": f"{project} y = Attention<q_num_heads = {HEADS}, kv_num_heads = {HEADS}>(q, k, v, bias)",
         "packed Attention": f'y = com.microsoft.Attention<num_heads = {HEADS}>(x, packed, biases, "", "", bias)',
     }
@@ -66,7 +67,8 @@ def grouped_attention(new: int, past: int) -> Choice:
         "MultiHeadAttention, keys repeated": f"""{append} {repeat} t = {HEADS_FIRST}(q) r = Reshape(t, merge)
             y = com.microsoft.MultiHeadAttention<num_heads = {heads}>(r, K3, V3, "", "", bias)""",
         "Attention-23": "y, K, V = Attention(q, k, v, bias, past_k, past_v)",
-        "heads as rows": f"""{append} r = Reshape(q, rows) s = com.microsoft.FusedMatMul<transB = 1, alpha = 0.125>(r, K)
+        "heads as rows": f"""{append} r = Reshape(q, rows)
+            s = com.microsoft.FusedMatMul<transB = 1, alpha = 0.125>(r, K)
             m = Add(s, tiled) p = Softmax(m) o = MatMul(p, V) y = Reshape(o, heads)""",
     }
     return Choice(f"{heads}/{KEY_HEADS} heads, {new} new and {past} cached", inputs, weights, forms, "y, K, V")

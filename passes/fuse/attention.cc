@@ -104,6 +104,7 @@ class ScoreWalk {
   struct Start {
     const Node* product;
     Shape frame;
+    bool is_reshaped = false;
   };
 
   absl::StatusOr<Start> From(Value& scores, const Shape& frame, Attention& attention) {
@@ -113,13 +114,7 @@ class ScoreWalk {
     }
     if (IsProduct(*node)) return Start{node, frame};
     if (IsFloatCast(*node)) return Through(node->input(0), frame, attention);
-    if (MovementOf(*node) == Movement::kReshape) {
-      const std::optional<Shape>& before = node->input(0)->shape();
-      if (!HoldSameMatrices(scores.shape(), frame) || !HoldSameMatrices(before, frame)) {
-        return Obstacle("%s rearranges the scores", node->Describe());
-      }
-      return Through(node->input(0), *before, attention);
-    }
+    if (MovementOf(*node) == Movement::kReshape) return ThroughReshape(*node, frame, attention);
     if (const std::optional<Scaled> scaled = AsScaled(node)) {
       attention.scale *= scaled->scale;
       return Through(scaled->x, frame, attention);
@@ -140,6 +135,21 @@ class ScoreWalk {
   absl::StatusOr<Start> Through(Value* scores, const Shape& frame, Attention& attention) {
     if (!scores->has_one_use()) return Obstacle("the scores '%s' are needed elsewhere too", scores->name);
     return From(*scores, frame, attention);
+  }
+
+  // A Reshape keeps the number of elements, so no mask before it can have enlarged the matrices.
+  absl::StatusOr<Start> ThroughReshape(const Node& node, const Shape& frame, Attention& attention) {
+    std::optional<Shape> before = node.input(0)->shape();
+    for (int axis = -2; node.input(0)->rank() >= 2 && axis < 0; ++axis) {
+      const Atom* atom = before->end()[axis].atom();
+      if (atom && atom->kind == Atom::Kind::kBroadcast) before->end()[axis] = frame.end()[axis];
+    }
+    if (!HoldSameMatrices(node.output()->shape(), frame) || !HoldSameMatrices(before, frame)) {
+      return Obstacle("%s rearranges the scores", node.Describe());
+    }
+    absl::StatusOr<Start> start = Through(node.input(0), *before, attention);
+    if (start.ok()) start->is_reshaped = true;
+    return start;
   }
 
   absl::StatusOr<Start> ThroughSum(const Node& node, const Shape& frame, Attention& attention) {
@@ -189,8 +199,7 @@ absl::StatusOr<Shape> UnenlargedOutput(const ScoreWalk::Start& start, Attention&
   Shape output = *attention.product->output()->shape();
   if (HoldSameMatrices(scores, start.frame)) return output;
   const auto is_possible = [](Dim own, Dim broadcast) { return own == broadcast || !broadcast.is_constant(); };
-  const bool is_reshaped =
-      start.frame != attention.softmax->input(0)->shape() || start.frame != attention.product->input(0)->shape();
+  const bool is_reshaped = start.is_reshaped || start.frame != attention.product->input(0)->shape();
   if (is_reshaped || output.size() != scores.size() || !std::ranges::equal(scores, start.frame, is_possible) ||
       scores.back() != start.frame.back()) {
     return Obstacle("its mask enlarges the scores from %s to %s", ToString(scores), ToString(start.frame));
@@ -333,8 +342,12 @@ absl::Status Describe(Attention& attention) {
   ABSL_RETURN_IF_ERROR(TraceOperands(attention, *scores));
   ABSL_ASSIGN_OR_RETURN(attention.output_shape, UnenlargedOutput(start, attention));
   ABSL_RETURN_IF_ERROR(SplitIntoHeads(attention, *scores->output()->shape(), attention.output_shape));
-  if (!FollowOutput(attention, Layout::Of(attention.output_shape)))
-    return Obstacle("its mask might enlarge the scores");
+  if (!FollowOutput(attention, Layout::Of(attention.output_shape))) {
+    const Shape& enlarged = *attention.product->output()->shape();
+    attention.mask_rows = attention.output_shape.end()[-2] = enlarged.end()[-2];
+    if (attention.output_shape != enlarged) return Obstacle("its mask might enlarge the batch");
+    for (MaskTerm& term : attention.mask) term.frame = start.frame;
+  }
   if (!(attention.scale > 0) || !std::isnormal(static_cast<float>(attention.scale))) {
     return Obstacle("the scale, %g, is not a positive number", attention.scale);
   }
@@ -344,7 +357,7 @@ absl::Status Describe(Attention& attention) {
   const DType value_type = attention.product->output()->dtype();
   attention.dtype = IsLosslessCast(score_type, value_type) ? value_type : score_type;
   const Cache cache{FindCacheUpdate(attention.key, attention), FindCacheUpdate(attention.value, attention)};
-  if (cache.keys && cache.values && cache.keys != cache.values) attention.cache = cache;
+  if (!attention.mask_rows && cache.keys && cache.values && cache.keys != cache.values) attention.cache = cache;
   return absl::OkStatus();
 }
 
@@ -368,7 +381,7 @@ bool ShareKeyHeads(View& key, View& value) {
   return true;
 }
 
-std::vector<Dim> BatchSymbols(const Node& softmax) {
+std::vector<Dim> BatchSizes(const Node& softmax) {
   std::vector<Dim> symbols;
   const auto add_upstream = [&](const Value* value) {
     for (int step = 0; step < kMaxScoreSteps && value->producer(); ++step) {
@@ -379,13 +392,16 @@ std::vector<Dim> BatchSymbols(const Node& softmax) {
     // A cache may be empty, so a sum such as past + new says nothing of its parts.
     for (const Dim size : value->shape().value_or(Shape())) {
       if (size.offset() != 0 || size.terms().size() != 1) continue;
-      std::ranges::copy_if(size.terms()[0].factors, std::back_inserter(symbols),
-                           [](Dim factor) { return factor.atom()->kind == Atom::Kind::kSymbol; });
+      std::ranges::copy(size.terms()[0].factors, std::back_inserter(symbols));
     }
   };
   if (const Node* scores = NearProduct(*softmax.input(0), false, kStepsBefore)) add_upstream(scores->input(0));
   const Node* product = NearProduct(*softmax.output(), true, kStepsAfter);
   if (product) add_upstream(product->inputs().back());
+  for (size_t i = 0; i < symbols.size(); ++i) {
+    const Atom* atom = symbols[i].atom();
+    if (atom && atom->kind == Atom::Kind::kBroadcast) std::ranges::copy(atom->operands, std::back_inserter(symbols));
+  }
   return symbols;
 }
 

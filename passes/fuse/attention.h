@@ -45,6 +45,8 @@ struct Attention {
   View key;
   View value;
   std::optional<Cache> cache;
+  // Set if the mask might have many rows for one query, which must then be repeated: the number of rows.
+  std::optional<Dim> mask_rows;
 
   double scale = 1;
   double softcap = 0;  // If not 0, scores become softcap * tanh(scores).
@@ -68,8 +70,8 @@ struct Attention {
 // The error is kNotFound if the Softmax is not between two products at all, and otherwise says what is in the way.
 absl::StatusOr<Attention> RecogniseAttention(Node& softmax);
 
-// The symbols that count the sequences and the new tokens of a block, whether or not it is recognised.
-std::vector<Dim> BatchSymbols(const Node& softmax);
+// The sizes that count the sequences and the new tokens of a block, whether or not it is recognised.
+std::vector<Dim> BatchSizes(const Node& softmax);
 
 struct ArrangedOutput {
   Value* value;

@@ -172,9 +172,19 @@ std::string_view WhyProducts(const Attention& attention, Rewriter& rw) {
   return has_kernel && attention.dtype != DType::kDouble ? "" : "the target has no fused operator for it";
 }
 
+// Repeats a single query for each row of the mask, as broadcasting does in the source.
+bool MatchQueriesToMask(Attention& attention, Rewriter& rw) {
+  AttentionParts parts(attention, rw);
+  const Shape shape = {attention.batch(), attention.heads(), *attention.mask_rows, attention.head_size()};
+  attention.query = {parts.shapes().Expand(parts.Build(attention.query), shape), Layout::Of(shape)};
+  return attention.query.source && attention.query.source->shape() == shape;
+}
+
 Outcome FuseAttention(Node& softmax, bool for_generation, Rewriter& rw) {
-  const absl::StatusOr<Attention> attention = RecogniseAttention(softmax);
+  absl::StatusOr<Attention> attention = RecogniseAttention(softmax);
   if (!attention.ok()) return rw.Decline("%s", attention.status().message());
+  if (attention->mask_rows && !MatchQueriesToMask(*attention, rw))
+    return rw.Decline("its mask might enlarge the scores");
   if (for_generation && LowerToGroupQuery(*attention, rw) == Outcome::kRewritten) return Outcome::kRewritten;
 
   const std::string_view why_products = WhyProducts(*attention, rw);

@@ -22,6 +22,7 @@ AttentionParts::AttentionParts(const Attention& attention, Rewriter& rw) : atten
   rw.InsertBefore(*attention.product);
   shapes_.AssumeNonZero(attention.batch());
   for (const View* view : {&attention.query, &attention.key, &attention.value}) shapes_.AddSource(*view->source);
+  for (const MaskTerm& term : attention.mask) shapes_.AddSource(*term.operand);
 }
 
 Value* AttentionParts::Add(std::string_view op, std::vector<Value*> inputs, Attributes attributes) {

@@ -33,7 +33,7 @@ std::vector<std::string> RuleNames() {
   return names;
 }
 
-// The symbols that would be 0 in an empty batch, for the blocks whose scores have a size that the inputs do not give.
+// The sizes that would be 0 in an empty batch, for the blocks that sharper shapes might help.
 std::vector<Dim> FindUnclearBatches(const Model& model) {
   absl::flat_hash_set<Dim> given;
   for (const Value* input : model.graph().inputs()) {
@@ -43,8 +43,9 @@ std::vector<Dim> FindUnclearBatches(const Model& model) {
   ForEachNode(model.graph(), [&](Node& node) {
     if (!node.Is("Softmax") || !node.input(0)->shape()) return;
     const std::vector<Dim> used = SymbolsOf(ElementCount(*node.input(0)->shape()));
-    if (std::ranges::all_of(used, [&](Dim symbol) { return given.contains(symbol); })) return;
-    std::ranges::copy(BatchSymbols(node), std::back_inserter(symbols));
+    const bool is_clear = std::ranges::all_of(used, [&](Dim symbol) { return given.contains(symbol); });
+    if (is_clear && !absl::IsFailedPrecondition(RecogniseAttention(node).status())) return;
+    std::ranges::copy(BatchSizes(node), std::back_inserter(symbols));
   });
   return symbols;
 }
@@ -54,9 +55,10 @@ void CountAttention(const Model& model, PassReport& report) {
   ForEachNode(model.graph(), [&](Node& node) {
     if (node.known() && node.op().type.ends_with("Attention")) ++blocks.done, ++blocks.total;
     if (!node.Is("Softmax")) return;
-    const absl::Status status = RecogniseAttention(node).status();
-    blocks.done += status.ok();
-    blocks.total += !absl::IsNotFound(status);
+    const absl::StatusOr<Attention> attention = RecogniseAttention(node);
+    // One that could be better than it is was declined.
+    blocks.done += attention.ok() && !attention->repeats_keys && !attention->mask_rows && attention->spare_steps == 0;
+    blocks.total += !absl::IsNotFound(attention.status());
   });
   if (blocks.total > 0) report.found["attention"] = blocks;
 }

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+
 from harness import normal, save_model
 
 HEADS, SIZE = 4, 8
@@ -39,9 +40,11 @@ ROTATIONS = {
                      Xac = Mul(Xa, cos) Xbs = Mul(Xb, sin) Xbc = Mul(cos, Xb) Xas = Mul(Xa, sin)
                      Xe = Sub(Xac, Xbs) Xo = Add(Xas, Xbc) Xe5 = Unsqueeze(Xe, n4) Xo5 = Unsqueeze(Xo, n4)
                      Xj = Concat<axis = 4>(Xe5, Xo5) Xr = Reshape(Xj, join_pairs)""",
-    "partial": """Xa, Xb, Xrest = Split<axis = 3>(Xh, two_two_four) Xcos = Slice(cos, n0, n2, n3) Xsin = Slice(sin, n0, n2, n3)
+    "partial": """Xa, Xb, Xrest = Split<axis = 3>(Xh, two_two_four)
+                  Xcos = Slice(cos, n0, n2, n3) Xsin = Slice(sin, n0, n2, n3)
                   Xac = Mul(Xa, Xcos) Xbs = Mul(Xb, Xsin) Xbc = Mul(Xb, Xcos) Xas = Mul(Xa, Xsin)
-                  Xe = Sub(Xac, Xbs) Xo = Add(Xbc, Xas) Xj = Concat<axis = 3>(Xe, Xo) Xr = Concat<axis = 3>(Xj, Xrest)""",
+                  Xe = Sub(Xac, Xbs) Xo = Add(Xbc, Xas)
+                  Xj = Concat<axis = 3>(Xe, Xo) Xr = Concat<axis = 3>(Xj, Xrest)""",
 }
 
 

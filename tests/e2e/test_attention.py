@@ -4,6 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from attention_blocks import MASKS, ROTATIONS, SCALES, SIZE, Block
+
 from harness import NEWEST, assert_same_outputs, count_operators, normal, optimize, save_model
 
 FUSED = ("MultiHeadAttention", "Attention")

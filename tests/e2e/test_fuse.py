@@ -1,11 +1,14 @@
 """Fused norms and activations give the source's values."""
 
+import onnxruntime
 import pytest
+
 from harness import assert_same_outputs, count_operators, normal, optimize, save_model
 
 DEVIATION = """mean = ReduceMean<axes = [-1]>(x) d = Sub(x, mean) q = Pow(d, two) v = ReduceMean<axes = [-1]>(q)
     e = Add(v, eps) r = Sqrt(e)"""
-RMS = "q = Mul(s, s) v = ReduceMean<axes = [-1]>(q) e = Add(v, eps) r = Sqrt(e) n = Div(s, r) g = Add(one, w) m = Mul(n, g)"
+RMS = """q = Mul(s, s) v = ReduceMean<axes = [-1]>(q) e = Add(v, eps) r = Sqrt(e) n = Div(s, r)
+    g = Add(one, w) m = Mul(n, g)"""
 GELU = "z = Add(x, b) s = Div(z, root2) e = Erf(s) a = Add(e, one) m = Mul(z, a) y = Div(m, two)"
 CASES = {
     "BiasGelu": GELU,
@@ -59,3 +62,13 @@ def test_a_norm_without_bias_and_with_two_readers_loads_on_every_runtime(tmp_pat
     result = optimize(source)
     assert count_operators(result)["LayerNormalization"] == 1
     assert_same_outputs(source, result)
+
+
+def test_the_runtime_does_not_fuse_a_residual_sum_that_is_kept_apart(tmp_path):
+    source = save(tmp_path, "a = Relu(x) s = Add(a, x) y = LayerNormalization(s, w, b)")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    for model, fused in ((source, 1), (optimize(source), 0)):
+        onnxruntime.InferenceSession(model, options)
+        assert count_operators(tmp_path / "loaded.onnx")["SkipLayerNormalization"] == fused
