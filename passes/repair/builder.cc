@@ -115,7 +115,9 @@ void RenameAttribute(Node& node, std::string_view from, std::string_view to) {
 absl::Status CheckOnly(const Node& node, size_t num_inputs, std::initializer_list<std::string_view> attributes) {
   const Signature& signature = *node.op().signature;
   for (size_t slot = num_inputs; slot < node.inputs().size(); ++slot) {
-    if (node.input(slot)) return Unsupported("it has the input '", signature.input(static_cast<int>(slot))->name, "'");
+    const Signature::Parameter* parameter = signature.input(static_cast<int>(slot));
+    if (node.input(slot))
+      return Unsupported("it has the input '", parameter ? parameter->name : node.input(slot)->name, "'");
   }
   for (const Attribute& attribute : node.attributes()) {
     if (std::ranges::count(attributes, attribute.name) > 0) continue;

@@ -193,7 +193,7 @@ Value* Rotate(Builder& b, Value* x, Value* positions, Value* cos_cache, Value* s
     parts = {b.Reshape(b.Concat({b.Unsqueeze(parts[0], {4}), b.Unsqueeze(parts[1], {4})}, 4), {0, 0, 0, whole})};
   }
   Value* rest = b.Slice(x, 3, whole, kEnd);
-  if (!rest->shape() || rest->shape()->back() != Dim(0)) parts.push_back(rest);
+  if (rest->rank() != 4 || rest->shape()->back() != Dim(0)) parts.push_back(rest);
   return b.Concat(parts, 3);
 }
 
@@ -201,7 +201,7 @@ Lowered LowerRotaryEmbedding(Node& node, Builder& b) {
   ABSL_RETURN_IF_ERROR(CheckOnly(node, 4, {"interleaved", "num_heads", "rotary_embedding_dim", "scale"}));
   Value* x = node.input(0);
   Value* positions = node.input(1);
-  if (!x->rank() || !positions->rank()) return Unsupported("the rank of its input or positions is unknown");
+  if (x->rank() < 3 || !positions->rank()) return Unsupported("the rank of its input or positions is unknown or wrong");
   const int64_t rotated = node.GetInt("rotary_embedding_dim").value_or(0);
   Value* half = rotated > 0 ? b.List({rotated / 2}) : b.SizeOf(node.input(2), 1);
   const bool joined = x->rank() == 3;
