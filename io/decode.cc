@@ -82,6 +82,14 @@ bool IsRepeat(const Tensor& first, const Tensor& second) {
   return !readable(first) || !readable(second) || SameTensor(first, second);
 }
 
+bool Fits(const Tensor& tensor, const Declaration& declared) {
+  const auto allows = [](const DeclaredDim& dim, int64_t size) {
+    return dim.size.value_or(-1) < 0 || dim.size == size;
+  };
+  return declared.container.empty() && (declared.dtype == DType::kUnknown || declared.dtype == tensor.dtype()) &&
+         (!declared.shape || std::ranges::equal(*declared.shape, tensor.dims(), allows));
+}
+
 // Decodes one graph or function body. All its values are defined before any is looked up, and before its subgraphs are
 // decoded, so the nodes may come in any order. A fault is noted and decoding goes on, to find the others too.
 class GraphDecoder {
@@ -105,6 +113,7 @@ class GraphDecoder {
       std::string name = TakeName(output);
       AddOutput({std::move(name), TakeDeclaration(output)});
     }
+    if (takes_weights()) ApplyWeights();
     TakeValueInfo(*proto.mutable_value_info());
     proto.clear_input();
     proto.clear_initializer();
@@ -135,6 +144,32 @@ class GraphDecoder {
     if (!status.ok()) faults_.emplace_back(status.message());
   }
 
+  bool takes_weights() const { return sources_.weights && &graph_ == &graph_.model().graph(); }
+
+  TensorPtr FindWeight(const std::string& name) const {
+    if (!takes_weights()) return nullptr;
+    const auto entry = sources_.weights->find(name);
+    return entry == sources_.weights->end() ? nullptr : entry->second;
+  }
+
+  // The weights that no initializer has taken must be for inputs.
+  void ApplyWeights() {
+    absl::flat_hash_set<const Value*> filled;
+    for (const auto& [name, tensor] : *sources_.weights) {
+      Value* value = FindOwn(name);
+      if (value && value->initializer()) continue;
+      if (!value || !value->is_input() || value->sparse_initializer) {
+        faults_.push_back(absl::StrCat("the weight '", name, "' is no input or dense initializer of the model"));
+      } else if (!Fits(*tensor, *value->declared)) {
+        faults_.push_back(absl::StrCat("the weight '", name, "' has another type or shape than the input of its name"));
+      } else {
+        graph_.SetInitializer(*value, tensor);
+        filled.insert(value);
+      }
+    }
+    graph_.EraseInputs([&](const Value& input) { return filled.contains(&input); });
+  }
+
   void Define(Value& value) {
     if (value.name.empty()) {
       faults_.push_back(absl::StrCat("an input or initializer of graph '", graph_.name, "' has no name"));
@@ -157,6 +192,7 @@ class GraphDecoder {
         scope->unsorted_ |= !reader.Sees(*value);
         return value;
       }
+      if (const TensorPtr weight = scope->FindWeight(name)) return &scope->DefineInitializer(name, weight);
     }
     if (undefined_.insert(name).second) {
       faults_.push_back(absl::StrCat("'", name, "' is read by ", reader.Describe(),
@@ -180,9 +216,10 @@ class GraphDecoder {
   }
 
   void AddInitializer(onnx::TensorProto& proto) {
-    const absl::StatusOr<TensorPtr> tensor = DecodeTensor(proto, sources_);
+    const TensorPtr weight = FindWeight(proto.name());
+    const absl::StatusOr<TensorPtr> tensor = weight ? ReplaceTensor(proto, weight) : DecodeTensor(proto, sources_);
     Note(tensor.status());
-    Value& value = DefineInitializer(TakeName(proto), tensor.value_or(nullptr));
+    Value& value = DefineInitializer(TakeName(proto), tensor.value_or(weight));
     value.initializer_annotations = TakeAnnotations(proto);
   }
 

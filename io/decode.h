@@ -28,6 +28,7 @@ struct TensorSources {
   TensorPtr model_file;
   std::span<const WireField> payloads;
   DataFiles* data_files = nullptr;
+  const Weights* weights = nullptr;
 };
 
 // `proto` must live in an arena. The model must not be used if any faults are added.
@@ -40,6 +41,8 @@ absl::Status DecodeAttribute(onnx::AttributeProto& proto, const TensorSources& s
 
 // Leaves the name and the annotations in the message.
 absl::StatusOr<TensorPtr> DecodeTensor(onnx::TensorProto& proto, const TensorSources& sources);
+// The same, but ignores the message's data in favour of `given`, which must have its type and shape.
+absl::StatusOr<TensorPtr> ReplaceTensor(onnx::TensorProto& proto, const TensorPtr& given);
 absl::StatusOr<std::shared_ptr<const SparseTensor>> DecodeSparseTensor(onnx::SparseTensorProto& proto,
                                                                        const TensorSources& sources);
 

@@ -1,4 +1,5 @@
 // Tensors, in every place and encoding that ONNX allows for their elements.
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <limits>
@@ -155,7 +156,8 @@ class TensorDecoder {
   }
 
   absl::StatusOr<TensorPtr> DecodeExternal() {
-    if (!sources_.data_files) return absl::InvalidArgumentError("a model given as text cannot have external data");
+    if (!sources_.data_files)
+      return absl::InvalidArgumentError("its data is external. Give the model's path, or the tensor itself");
     std::string_view location;
     int64_t offset = 0;
     int64_t size = 0;
@@ -197,6 +199,17 @@ absl::StatusOr<TensorPtr> DecodeTensor(onnx::TensorProto& proto, const TensorSou
   }
   ClearContents(proto);
   return tensor;
+}
+
+absl::StatusOr<TensorPtr> ReplaceTensor(onnx::TensorProto& proto, const TensorPtr& given) {
+  if (proto.data_type() != static_cast<int>(given->dtype()) || !std::ranges::equal(proto.dims(), given->dims())) {
+    return absl::InvalidArgumentError(absl::StrCat("the weight '", proto.name(), "' is ", Name(given->dtype()), "[",
+                                                   absl::StrJoin(given->dims(), ", "), "], but the model declares ",
+                                                   Name(static_cast<DType>(proto.data_type())), "[",
+                                                   absl::StrJoin(proto.dims(), ", "), "]"));
+  }
+  ClearContents(proto);
+  return given;
 }
 
 absl::StatusOr<std::shared_ptr<const SparseTensor>> DecodeSparseTensor(onnx::SparseTensorProto& proto,

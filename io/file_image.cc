@@ -153,7 +153,30 @@ class JobRunner {
   std::vector<std::byte> buffer_;
 };
 
+class ImageTensor final : public Tensor {
+ public:
+  explicit ImageTensor(FileImage image) : Tensor(DType::kUint8, {image.size}), pieces_(std::move(image.pieces)) {}
+
+  absl::Status Read(int64_t offset, std::span<std::byte> out) const override {
+    std::ranges::fill(out, std::byte{0});
+    const int64_t end = offset + std::ssize(out);
+    SmallTensorReader reader;
+    auto piece = std::ranges::partition_point(pieces_, [&](const Piece& p) { return p.offset + p.size <= offset; });
+    for (; piece != pieces_.end() && piece->offset < end; ++piece) {
+      const int64_t start = std::max(offset, piece->offset);
+      const std::span<std::byte> part = out.subspan(start - offset, std::min(end, piece->offset + piece->size) - start);
+      ABSL_RETURN_IF_ERROR(reader.Read(*piece->tensor, piece->from + start - piece->offset, part));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  std::vector<Piece> pieces_;
+};
+
 }  // namespace
+
+TensorPtr AsTensor(FileImage image) { return std::make_shared<ImageTensor>(std::move(image)); }
 
 absl::Status WriteFiles(std::span<const OutputFile> files, const std::function<bool(int64_t, int64_t)>& progress) {
   std::vector<Job> jobs;

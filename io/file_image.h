@@ -31,6 +31,9 @@ struct FileImage {
   int64_t size = 0;
 };
 
+// The file's bytes, as a uint8 tensor that reads the pieces when it is read.
+TensorPtr AsTensor(FileImage image);
+
 struct OutputFile {
   std::filesystem::path path;   // Where it is written. Nothing may be there yet.
   std::filesystem::path shown;  // What an error calls it.

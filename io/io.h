@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -24,14 +25,23 @@ struct LoadedModel {
   std::vector<ModelFile> files;  // The model file, then its data files.
 };
 
+// Tensors for the main graph, by name, that the caller has and the model need not. An initializer takes the tensor
+// in place of its own data, an input without a default becomes a constant, and a name that is read but not defined
+// becomes an initializer. Any other name, type or shape is an error.
+using Weights = std::map<std::string, TensorPtr>;
+
 struct ReadOptions {
   // If set, data files that cannot be used are listed here instead of failing the read; reading their tensors fails.
   // So is whatever runtimes refuse but writing the model mends.
   std::vector<std::string>* problems = nullptr;
+  Weights weights;
 };
 
 // An error lists every data file that cannot be used, or every fault in the graph's names, one to a line.
 absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path, const ReadOptions& options = {});
+
+// `bytes` is a uint8 tensor that holds a model file. Its large tensors are not copied. There are no files.
+absl::StatusOr<LoadedModel> ReadModelBytes(const TensorPtr& bytes, const Weights& weights = {});
 
 struct NamedTensor {
   std::string name;
@@ -52,6 +62,13 @@ struct WriteOptions {
 // `path` holds the whole old model or the whole new one. Returns the model file, then its data files.
 absl::StatusOr<std::vector<ModelFile>> WriteModel(Model& model, const std::filesystem::path& path,
                                                   const WriteOptions& options = {});
+
+// The model file with all tensors inline, as a uint8 tensor that reads them when it is read.
+absl::StatusOr<TensorPtr> SerializeModel(Model& model);
+
+// A tensor's bytes, kept alive by the pointer: where they are in memory, or mapped from a file, or else a copy. They
+// may be unaligned. Reading a mapping ends the process if another program has since truncated the file.
+absl::StatusOr<std::shared_ptr<const std::byte>> ViewBytes(const TensorPtr& tensor);
 
 // ONNX's text syntax. A tensor above 1 KiB is not read, and is printed as a reference to external data.
 absl::StatusOr<std::unique_ptr<Model>> ParseModelText(std::string_view text);

@@ -1,4 +1,4 @@
-// ReadModel, ReadTensorFile and ParseModelText.
+// The ways in: models from files, bytes and text, and tensors from files.
 #include <algorithm>
 #include <exception>
 #include <iterator>
@@ -25,7 +25,7 @@ constexpr int64_t kFirstIrWithOpsets = 3;
 // Exporters write the fields in order, so a model opens with the tag of ir_version.
 bool OpensLikeModel(const Tensor& file) {
   std::byte first{};
-  return file.Read(0, std::span(&first, 1)).ok() && first == std::byte{0x08};
+  return file.num_bytes() > 0 && file.Read(0, std::span(&first, 1)).ok() && first == std::byte{0x08};
 }
 
 // Says what the file is, given why it is not a model.
@@ -93,13 +93,25 @@ absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path, const R
 
   DataFiles data_files(path);
   std::vector<std::string> faults;
-  LoadedModel loaded = {DecodeModel(proto, {file, *payloads, &data_files}, faults), data_files.List()};
+  LoadedModel loaded = {DecodeModel(proto, {file, *payloads, &data_files, &options.weights}, faults),
+                        data_files.List()};
   std::ranges::move(data_files.Problems(), std::back_inserter(options.problems ? *options.problems : faults));
   if (!faults.empty()) return absl::InvalidArgumentError(absl::StrCat(name, ": ", ListFaults(faults)));
 
   loaded.files.insert(loaded.files.begin(), {path, file->num_bytes()});
   loaded.model->storage = data_files.Layout();
   if (options.problems) ListMended(loaded, data_files, *options.problems);
+  return loaded;
+}
+
+absl::StatusOr<LoadedModel> ReadModelBytes(const TensorPtr& bytes, const Weights& weights) {
+  Arena arena;
+  auto& proto = *Arena::Create<onnx::ModelProto>(&arena);
+  const absl::StatusOr<std::vector<WireField>> payloads = ParseSkeleton(*bytes, proto);
+  if (!payloads.ok()) return Diagnose("the input", *bytes, payloads.status());
+  std::vector<std::string> faults;
+  LoadedModel loaded = {DecodeModel(proto, {bytes, *payloads, nullptr, &weights}, faults)};
+  if (!faults.empty()) return absl::InvalidArgumentError(ListFaults(faults));
   return loaded;
 }
 

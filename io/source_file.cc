@@ -1,6 +1,7 @@
 #include "io/source_file.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -133,6 +134,17 @@ absl::StatusOr<int64_t> SourceFile::CopyTo(int64_t offset, int64_t size, int out
   }
   ABSL_RETURN_IF_ERROR(CheckUnchanged(*descriptor));
   return copied;
+}
+
+absl::StatusOr<std::shared_ptr<const std::byte>> SourceFile::Map(int64_t offset, int64_t size) const {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Descriptor> descriptor, Acquire());
+  ABSL_RETURN_IF_ERROR(offset + size > num_bytes() ? ChangedError() : CheckUnchanged(*descriptor));
+  const int64_t skipped = offset % sysconf(_SC_PAGESIZE);
+  const size_t length = size + skipped;
+  void* pages = mmap(nullptr, length, PROT_READ, MAP_PRIVATE, descriptor->get(), offset - skipped);
+  if (pages == MAP_FAILED) return FileError("map", path_, errno);
+  return std::shared_ptr<const std::byte>(static_cast<const std::byte*>(pages) + skipped,
+                                          [pages, length](const std::byte*) { munmap(pages, length); });
 }
 
 TensorPtr ByteTensor(std::string bytes) {

@@ -49,6 +49,9 @@ class SourceFile final : public Tensor {
   // and a write may fail: the caller reads and writes the rest itself, and so learns of any error.
   absl::StatusOr<int64_t> CopyTo(int64_t offset, int64_t size, int out_fd, int64_t out_offset) const;
 
+  // A read-only mapping, which lasts as long as the pointer.
+  absl::StatusOr<std::shared_ptr<const std::byte>> Map(int64_t offset, int64_t size) const;
+
  private:
   absl::StatusOr<std::shared_ptr<const Descriptor>> Acquire() const;
   absl::Status CheckUnchanged(const Descriptor& descriptor) const;

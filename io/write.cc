@@ -1,9 +1,13 @@
-// WriteModel and PrintModelText.
+// The ways out: models to files, bytes and text, and tensors to memory.
 #include <algorithm>
+#include <cstring>
+#include <new>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "graph/lazy_tensor.h"
+#include "graph/parallel.h"
 #include "io/data_layout.h"
 #include "io/destination.h"
 #include "io/encode.h"
@@ -15,6 +19,9 @@ namespace ortopt {
 namespace {
 
 constexpr int64_t kMaxPrintedTensorBytes = 1024;
+
+// A process may have only so many mappings.
+constexpr int64_t kMinMappedBytes = 1 << 20;
 
 struct Plan {
   DataLayout layout;
@@ -70,6 +77,35 @@ absl::StatusOr<std::vector<ModelFile>> WriteModel(Model& model, const std::files
   if (options.progress && !options.progress(total_bytes, total_bytes)) return absl::CancelledError("cancelled");
   ABSL_RETURN_IF_ERROR(destination.Commit(plan.data_names));
   return written;
+}
+
+absl::StatusOr<TensorPtr> SerializeModel(Model& model) {
+  NameValuesAndNodes(model);
+  EncodedModel encoded(model);
+  const std::vector<std::optional<Placement>> all_inline(encoded.tensors().size());
+  ABSL_ASSIGN_OR_RETURN(FileImage image, encoded.Serialize(all_inline, {}));
+  if (image.size <= kMaxProtobufBytes) return AsTensor(std::move(image));
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the model takes ", image.size, " bytes, more than protobuf's limit of 2 GiB. Save it to a file"));
+}
+
+absl::StatusOr<std::shared_ptr<const std::byte>> ViewBytes(const TensorPtr& tensor) {
+  if (tensor->strings()) return absl::InvalidArgumentError("a tensor of strings has no bytes");
+  const int64_t size = tensor->num_bytes();
+  const auto [origin, start] = FindOrigin(*tensor);
+  if (origin->data()) return std::shared_ptr<const std::byte>(tensor, origin->data() + start);
+  if (const auto* file = dynamic_cast<const SourceFile*>(origin); file && size >= kMinMappedBytes) {
+    return file->Map(start, size);
+  }
+  const std::shared_ptr<std::byte[]> copy(new (std::nothrow) std::byte[size]);
+  if (!copy) return absl::ResourceExhaustedError(absl::StrCat("there is no memory for a tensor of ", size, " bytes"));
+  ABSL_RETURN_IF_ERROR(ParallelFor(CountPieces(*tensor), [&](int64_t piece) {
+    return ProducePiece(*tensor, piece, [&](int64_t offset, std::span<const std::byte> bytes) {
+      std::memcpy(copy.get() + offset, bytes.data(), bytes.size());
+      return absl::OkStatus();
+    });
+  }));
+  return std::shared_ptr<const std::byte>(copy, copy.get());
 }
 
 absl::StatusOr<std::string> PrintModelText(Model& model) {

@@ -4,6 +4,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <numeric>
 
@@ -230,6 +231,55 @@ TEST_CASE("Weights stay in their file, and lazy ones are computed as they are wr
     }
     CHECK(SameTensor(*WeightOf(Unwrap(ReadModel(folder.path / "b.onnx"))), *change(weight)));
   }
+}
+
+TEST_CASE("A model goes to bytes and back, and its tensors can be viewed wherever they lie") {
+  const TemporaryFolder folder;
+  const TensorPtr weight = Counting({600, 500});
+  Unwrap(WriteModel(*ModelHolding(weight), folder.path / "m.onnx"));
+  const LoadedModel from_file = Unwrap(ReadModel(folder.path / "m.onnx"));
+  const TensorPtr serialized = Unwrap(SerializeModel(*from_file.model));
+  CHECK(SameTensor(*serialized, *Unwrap(SourceFile::Open(folder.path / "m.onnx"))));
+  const TensorPtr bytes = ByteTensor(Unwrap(ReadBytes(*serialized)));
+  const LoadedModel from_bytes = Unwrap(ReadModelBytes(bytes));
+  CHECK(FindOrigin(*WeightOf(from_bytes)).first == bytes.get());
+
+  const TensorPtr& stored = WeightOf(from_file);
+  for (const TensorPtr& tensor : {WeightOf(from_bytes), stored, Sliced(stored, 0, 3, 9), Transposed(stored, {1, 0})}) {
+    CHECK(std::memcmp(Unwrap(ViewBytes(tensor)).get(), Unwrap(ReadBytes(*tensor)).data(), tensor->num_bytes()) == 0);
+  }
+  CHECK_THAT(std::string(ReadModelBytes(ByteTensor("")).status().message()), ContainsSubstring("is empty"));
+  CHECK_THAT(std::string(SerializeModel(*ModelHolding(Expanded(Counting({1}), {1 << 29}))).status().message()),
+             ContainsSubstring("Save it to a file"));
+}
+
+TEST_CASE("Weights may be given beside the model") {
+  const TemporaryFolder folder;
+  const auto model =
+      Parse("g (float x, float[N] p) => (float y) <float w = {1}, float u = {1}> { y = Sum(x, p, w, u) }");
+  Graph& graph = model->graph();
+  graph.SetInitializer(*graph.initializers()[0], Counting({300}));
+  model->storage.layout = Storage::Layout::kOneFile;
+  fs::remove(Unwrap(WriteModel(*model, folder.path / "m.onnx")).back().path);
+  std::string file = Unwrap(ReadBytes(*Unwrap(SourceFile::Open(folder.path / "m.onnx"))));
+  file[file.find("\x0a\x01u") + 2] = 'v';  // The node now reads what nothing defines.
+
+  Weights weights = {{"p", Counting({300}, 1)}, {"w", Counting({300}, 2)}, {"v", Counting({}, 3)}};
+  const LoadedModel loaded = Unwrap(ReadModelBytes(ByteTensor(file), weights));
+  CHECK(loaded.model->graph().inputs().size() == 1);
+  for (const Value* input : (*loaded.model->graph().nodes().begin()).inputs().subspan(1)) {
+    CHECK(input->constant() == weights.at(input->name));
+  }
+
+  const auto [name, dims, message] = GENERATE(table<std::string, Ints, std::string>({
+      {"w", {3}, "is float[3], but the model declares float[300]"},
+      {"p", {1, 1}, "another type or shape"},
+      {"y", {}, "'y' is no input"},
+      {"typo", {}, "'typo' is no input"},
+  }));
+  weights[name] = Counting(dims);
+  CHECK_THAT(std::string(ReadModelBytes(ByteTensor(file), weights).status().message()), ContainsSubstring(message));
+  CHECK_THAT(std::string(ReadModelBytes(ByteTensor(file)).status().message()), ContainsSubstring("is external"));
 }
 
 TEST_CASE("A source that changes after it was read fails the write") {
