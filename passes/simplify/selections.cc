@@ -7,6 +7,7 @@
 #include "graph/layout.h"
 #include "graph/tensor_ops.h"
 #include "passes/match.h"
+#include "passes/shape_builder.h"
 #include "passes/simplify/shape_rules.h"
 
 namespace ortopt {
@@ -210,6 +211,31 @@ Outcome SliceBeforeFunction(Node& node, Rewriter& rw) {
     part = rw.AddCopy(*function, std::move(inputs)).output();
   }
   return rw.Replace(node.output(), part);
+}
+
+// Slices copy only what is needed. Besides, up to 1.18 the runtime frees an output that nothing reads while a later
+// value still shares its buffer, and is wrong from the second run on.
+Outcome SliceUsedParts(Node& split, Rewriter& rw) {
+  const auto is_used = [](const Value* part) { return part && !part->uses().empty(); };
+  if (std::ranges::all_of(split.outputs(), is_used)) return Outcome::kNoMatch;
+  ShapeBuilder shapes(rw);
+  shapes.AddSource(*split.input(0));
+  std::vector<Replacement> replacements;
+  for (Value* part : split.outputs()) {
+    if (!is_used(part)) continue;
+    const std::optional<Run> run = RunOf(part);
+    if (!run) return Outcome::kNoMatch;
+    const std::vector<Dim> bounds = {run->start, run->start + run->count};
+    if (const std::optional<Ints> known = ConstantInts(bounds)) {
+      replacements.push_back({part, AddSlice(run->data, {{run->axis, known->front(), known->back(), 1}}, rw)});
+      continue;
+    }
+    Value* start = shapes.List({{bounds.front()}});
+    Value* end = shapes.List({{bounds.back()}});
+    if (!start || !end) return Outcome::kNoMatch;
+    replacements.push_back({part, rw.Add("Slice", {run->data, start, end, rw.IntList({run->axis})})});
+  }
+  return rw.Replace(replacements, SameShape::kByConstruction);
 }
 
 // Runs that are taken one by one, and together are the whole axis.
@@ -426,6 +452,7 @@ std::vector<Rule> SelectionRules() {
       {"slice-chain", {"Slice"}, MergeSlices},
       {"slice-of-concat", {"Slice", "Gather", "Split"}, SelectFromConcat},
       {"slice-of-concat", {"Slice"}, SliceBeforeFunction},
+      {"split-to-slices", {"Split"}, SliceUsedParts},
       {"slices-to-split", {"Slice", "Gather"}, JoinIntoSplit},
       {"gather-to-slice", {"Gather"}, SliceForGather},
       {"gather-of-transpose", {"Gather"}, GatherBeforeTranspose},

@@ -101,3 +101,14 @@ def test_a_freed_batch_runs(tmp_path):
     x = normal(3, 4)
     np.testing.assert_array_equal(NEWEST.run(result, {"x": x})["y"], -abs(x))
     assert onnx.load(result).graph.output[0].type.tensor_type.shape.dim[0].dim_param == "batch"
+
+
+def test_no_output_of_a_split_is_left_unread(tmp_path):
+    """Up to 1.18 the runtime can give such an output's buffer to two values at once, from the second run on."""
+    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x) => (float[N,2] y) {
+      unread, b = Split<axis = 1>(x) c = Neg(b) d = Exp(c) e = Sin(d) f = Mul(c, e) y = Add(f, d)
+    }"""
+    source = save_model(tmp_path, text)
+    result = optimize(source)
+    assert count_operators(result)["Split"] == 0
+    assert_same_outputs(source, result, [{"x": normal(3, 4)}] * 2)
