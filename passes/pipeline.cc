@@ -260,7 +260,8 @@ absl::StatusOr<std::vector<Step>> ParseSteps(std::string_view text, std::string_
   return steps;
 }
 
-absl::StatusOr<Pipeline> LoadPipeline(std::string_view name_or_file, const Registry& registry) {
+absl::StatusOr<Pipeline> LoadPipeline(std::string_view name_or_file, const Registry& registry,
+                                      decltype(&ParsePipeline) parse_file) {
   for (const auto& [name, json] : kPresets) {
     if (name != name_or_file) continue;
     ABSL_ASSIGN_OR_RETURN(Pipeline preset, ParsePipeline(json, name, registry));
@@ -270,7 +271,7 @@ absl::StatusOr<Pipeline> LoadPipeline(std::string_view name_or_file, const Regis
   }
   const std::filesystem::path path(name_or_file);
   ABSL_ASSIGN_OR_RETURN(const std::string json, ReadPipelineFile(path));
-  ABSL_ASSIGN_OR_RETURN(Pipeline pipeline, ParsePipeline(json, name_or_file, registry));
+  ABSL_ASSIGN_OR_RETURN(Pipeline pipeline, parse_file(json, name_or_file, registry));
   for (std::filesystem::path* file : {&pipeline.input, &pipeline.output}) {
     if (!file->empty()) *file = path.parent_path() / *file;
   }

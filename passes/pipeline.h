@@ -30,6 +30,11 @@ struct Pipeline {
   std::string target;
   std::string provider;
   std::vector<Step> steps;
+  // From another tool's flags or file: what to tell the user of the translation, and sizes that they gave for the
+  // model, which only get a note if the graph disagrees.
+  std::vector<std::string> notes;
+  int64_t stated_heads = 0;
+  int64_t stated_hidden_size = 0;
 };
 
 // Checks the name and the options.
@@ -45,7 +50,8 @@ absl::StatusOr<std::vector<Step>> ParseSteps(std::string_view text, std::string_
                                              const Registry& registry = BuiltInPasses());
 
 // A preset, without its input and output, or else a file, whose paths are taken relative to its folder.
-absl::StatusOr<Pipeline> LoadPipeline(std::string_view name_or_file, const Registry& registry = BuiltInPasses());
+absl::StatusOr<Pipeline> LoadPipeline(std::string_view name_or_file, const Registry& registry = BuiltInPasses(),
+                                      decltype(&ParsePipeline) parse_file = ParsePipeline);
 
 // The files of configs/, which are built in.
 std::vector<std::string> PresetNames();

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "passes/extract.h"
 #include "passes/infer_shapes.h"
 
 namespace ortopt {
@@ -25,6 +26,7 @@ std::vector<std::string> Registry::Names() const {
 const Registry& BuiltInPasses() {
   static const Registry kRegistry = [] {
     Registry registry;
+    registry.Add<ExtractPass>();
     registry.Add<InferShapes>();
     AddRepairPasses(registry);
     AddSimplifyPasses(registry);

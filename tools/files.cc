@@ -31,6 +31,7 @@ absl::Status WriteTextFile(const fs::path& path, std::string_view text) {
   std::error_code ignored;  // Opening the file reports a folder that is missing.
   fs::create_directories(path.parent_path(), ignored);
   const std::string temporary = absl::StrCat(path.string(), ".", gettid(), ".tmp");
+  fs::remove(temporary, ignored);  // A killed process may have had this number.
   std::FILE* file = std::fopen(temporary.c_str(), "wx");
   if (!file) return CannotWrite(path, errno);
   const bool written = std::fwrite(text.data(), 1, text.size(), file) == text.size();

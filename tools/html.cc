@@ -275,9 +275,10 @@ std::string ToHtml(const Report& report) {
       Escape(absl::StrCat("ortopt ", Version(), ", pipeline ", report.pipeline, ", target ", report.target,
                           report.provider.empty() ? "" : " on ", report.provider, ". ",
                           absl::StrJoin(WhereItLoads(report), " "))),
-      "</div>\n", Cards(report), Section("defects", "Defects that remain", List(report.defects)),
-      Section("passes", "Passes", Passes(report)), Section("bytes", "Bytes", Bytes(report)),
-      Section("operators", "Operators", Operators(report)), Section("declined", "Declined rewrites", Declines(report)),
+      "</div>\n", Cards(report), Section("notes", "Notes", List(report.notes)),
+      Section("defects", "Defects that remain", List(report.defects)), Section("passes", "Passes", Passes(report)),
+      Section("bytes", "Bytes", Bytes(report)), Section("operators", "Operators", Operators(report)),
+      Section("declined", "Declined rewrites", Declines(report)),
       Section("verification", "Verification", report.verification ? Verified(*report.verification) : ""),
       Section("block", "One block", Pictures(report)), "</body></html>\n");
 }

@@ -90,24 +90,6 @@ bool IsCache(const Value& input) {
   });
 }
 
-Architecture FindArchitecture(const Model& model) {
-  Architecture architecture{.layers = FindRepeatedBlock(model).repeats};
-  for (const Node& node : LargestGraph(model).nodes()) {
-    const std::optional<AttentionGroup> block = AsAttention(node);
-    if (!block) continue;
-    auto group = std::ranges::find_if(architecture.attention, [&](const AttentionGroup& other) {
-      return other.form == block->form && other.heads == block->heads && other.head_size == block->head_size;
-    });
-    ++(group == architecture.attention.end() ? architecture.attention.emplace_back(*block) : *group).count;
-  }
-  for (const Value* input : model.graph().inputs()) {
-    if (architecture.attention.empty() || !IsCache(*input)) continue;
-    architecture.cache.push_back({input->name, TypeText(*input, input->declared.get())});
-    architecture.cache_heads = SizeAt(input, -3);
-  }
-  return architecture;
-}
-
 std::string PortTable(const std::vector<Port>& ports) {
   // Of a long run of one type, such as a cache, only the ends are shown.
   std::vector<Row> rows;
@@ -161,6 +143,24 @@ std::string Overview(const Inspection& inspection) {
 }
 
 }  // namespace
+
+Architecture FindArchitecture(const Model& model) {
+  Architecture architecture{.layers = FindRepeatedBlock(model).repeats};
+  for (const Node& node : LargestGraph(model).nodes()) {
+    const std::optional<AttentionGroup> block = AsAttention(node);
+    if (!block) continue;
+    auto group = std::ranges::find_if(architecture.attention, [&](const AttentionGroup& other) {
+      return other.form == block->form && other.heads == block->heads && other.head_size == block->head_size;
+    });
+    ++(group == architecture.attention.end() ? architecture.attention.emplace_back(*block) : *group).count;
+  }
+  for (const Value* input : model.graph().inputs()) {
+    if (architecture.attention.empty() || !IsCache(*input)) continue;
+    architecture.cache.push_back({input->name, TypeText(*input, input->declared.get())});
+    architecture.cache_heads = SizeAt(input, -3);
+  }
+  return architecture;
+}
 
 std::vector<Port> InputPorts(const Model& model) {
   std::vector<Port> ports;

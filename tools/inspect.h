@@ -42,6 +42,7 @@ struct Inspection {
 
 // The model must be inferred.
 Inspection Inspect(const LoadedModel& loaded);
+Architecture FindArchitecture(const Model& model);
 std::vector<Port> InputPorts(const Model& model);
 std::vector<Port> OutputPorts(const Model& model);
 

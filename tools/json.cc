@@ -32,6 +32,7 @@ Json Encode(const Problem& problem);
 Json Encode(const Port& port);
 Json Encode(const AttentionGroup& group);
 Json Encode(const Change& change);
+Json Encode(const BatchItem& item);
 
 template <typename T>
 Json Encode(const std::vector<T>& list) {
@@ -140,6 +141,37 @@ Json Encode(const Change& change) {
           {"after", OrNull(change.after)}};
 }
 
+Json Encode(const Report& report) {
+  return {{"ortopt", Version()},
+          {"pipeline", report.pipeline},
+          {"target", report.target},
+          {"provider", OrNull(report.provider)},
+          {"seconds", report.seconds},
+          {"before", Encode(report.before)},
+          {"after", Encode(report.after)},
+          {"passes", Encode(report.passes)},
+          {"declined", Encode(GroupDeclines(report))},
+          {"notes", report.notes},
+          {"defects", report.defects},
+          {"verification", report.verification ? Encode(*report.verification) : Json()},
+          {"block_before", Encode(report.block_before)},
+          {"block_after", Encode(report.block_after)}};
+}
+
+Json Encode(const BatchItem& item) {
+  Json json = {{"input", item.files.input.string()},
+               {"output", item.files.output.string()},
+               {"state", Name(item.state)},
+               {"message", OrNull(item.message)}};
+  if (item.state == BatchItem::State::kFailed) return json;
+  json.update({{"nodes_before", item.nodes_before},
+               {"nodes_after", item.nodes_after},
+               {"bytes_before", item.bytes_before},
+               {"bytes_after", item.bytes_after},
+               {"report", item.report ? Encode(*item.report) : Json()}});
+  return json;
+}
+
 Json Limit(double limit) { return limit == std::floor(limit) ? Json(static_cast<int64_t>(limit)) : Json(limit); }
 
 Json OptionSchema(const OptionSpec& spec) {
@@ -197,20 +229,17 @@ std::string ToJson(const Pipeline& pipeline) {
   return Dump(json);
 }
 
-std::string ToJson(const Report& report) {
+std::string ToJson(const Report& report) { return Dump(Encode(report)); }
+
+std::string ToJson(const BatchItem& item) { return Dump(Encode(item)); }
+
+std::string ToJson(const BatchReport& report) {
   return Dump({{"ortopt", Version()},
-               {"pipeline", report.pipeline},
-               {"target", report.target},
-               {"provider", OrNull(report.provider)},
                {"seconds", report.seconds},
-               {"before", Encode(report.before)},
-               {"after", Encode(report.after)},
-               {"passes", Encode(report.passes)},
-               {"declined", Encode(GroupDeclines(report))},
-               {"defects", report.defects},
-               {"verification", report.verification ? Encode(*report.verification) : Json()},
-               {"block_before", Encode(report.block_before)},
-               {"block_after", Encode(report.block_after)}});
+               {"models", Encode(report.models)},
+               {"copied", report.copied},
+               {"warnings", report.warnings},
+               {"errors", report.errors}});
 }
 
 std::string ToJson(const CheckResult& result) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "passes/pipeline.h"
+#include "tools/batch.h"
 #include "tools/check.h"
 #include "tools/diff.h"
 #include "tools/inspect.h"
@@ -14,6 +15,8 @@ namespace ortopt {
 std::string ToJson(const OptionValue& value);  // On one line.
 std::string ToJson(const Pipeline& pipeline);  // ParsePipeline reads it back.
 std::string ToJson(const Report& report);
+std::string ToJson(const BatchItem& item);
+std::string ToJson(const BatchReport& report);
 std::string ToJson(const CheckResult& result);
 std::string ToJson(const Inspection& inspection);
 std::string ToJson(const Diff& diff);

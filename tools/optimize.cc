@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "graph/infer.h"
 #include "tools/files.h"
+#include "tools/inspect.h"
 
 namespace ortopt {
 namespace {
@@ -57,11 +58,27 @@ absl::StatusOr<Plan> MakePlan(Model& model, const Pipeline& pipeline) {
   return plan;
 }
 
+void NoteStatedSizes(const Model& model, const Pipeline& pipeline, Report& report) {
+  const int64_t heads = pipeline.stated_heads, hidden_size = pipeline.stated_hidden_size;
+  if (heads <= 0 && hidden_size <= 0) return;
+  std::vector<AttentionGroup> groups = FindArchitecture(model).attention;
+  std::erase_if(groups, [](const AttentionGroup& group) { return group.heads == 0 || group.head_size == 0; });
+  const auto agrees = [&](const AttentionGroup& group) {
+    return (heads <= 0 || heads == group.heads) && (hidden_size <= 0 || hidden_size == group.heads * group.head_size);
+  };
+  if (groups.empty() || std::ranges::any_of(groups, agrees)) return;
+  report.notes.push_back(
+      absl::StrFormat("num_heads is %d and hidden_size %d, but the graph has %d heads of size %d; the graph wins",
+                      heads, hidden_size, groups[0].heads, groups[0].head_size));
+}
+
 // Leaves what the report says of the result to DescribeResult.
 absl::StatusOr<Report> RunPipeline(Model& model, const OptimizeOptions& options) {
   const Pipeline& pipeline = options.pipeline;
   ABSL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(model, pipeline));
   Report report{pipeline.name, plan.target.name(), pipeline.provider, CollectStats(model, pipeline.provider)};
+  report.notes = pipeline.notes;
+  NoteStatedSizes(model, pipeline, report);
   if (options.with_blocks) report.block_before = FindRepeatedBlock(model);
   int index = 0;
   ABSL_RETURN_IF_ERROR(Dump(model, options.dump_folder, index, "source"));
@@ -130,7 +147,9 @@ absl::StatusOr<Verification> Verify(LoadedModel& source, const OptimizeOptions& 
 absl::StatusOr<Report> RunAndVerify(LoadedModel& source, const OptimizeOptions& options) {
   if (!options.verify) return RunPipeline(*source.model, options);
   if (source.files.empty()) return absl::InvalidArgumentError("verifying needs a source that was read from a file");
-  ABSL_ASSIGN_OR_RETURN(Verifier verifier, Verifier::Create(source.files[0].path, *options.verify, options.progress));
+  VerifyOptions verify = *options.verify;
+  for (const Step& step : options.pipeline.steps) verify.allow_fewer_outputs |= step.pass->name == "extract";
+  ABSL_ASSIGN_OR_RETURN(Verifier verifier, Verifier::Create(source.files[0].path, verify, options.progress));
   ABSL_ASSIGN_OR_RETURN(Report report, RunPipeline(*source.model, options));
   ABSL_ASSIGN_OR_RETURN(report.verification, Verify(source, options, verifier));
   return report;

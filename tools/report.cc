@@ -182,8 +182,9 @@ std::string FormatDeclines(const Report& report) {
 
 std::string FormatWarnings(const Report& report) {
   std::string text;
+  for (const std::string& note : report.notes) absl::StrAppend(&text, "note: ", Printable(note), "\n");
   if (report.verification && report.verification->verdict != Verification::Verdict::kPassed) {
-    text = absl::StrCat("warning: ", FormatVerdict(*report.verification), "\n");
+    absl::StrAppend(&text, "warning: ", FormatVerdict(*report.verification), "\n");
   }
   if (report.defects.empty()) return text;
   absl::StrAppend(&text, "warning: the source has ", Plural(std::ssize(report.defects), "defect"),

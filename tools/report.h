@@ -21,6 +21,7 @@ struct Report {
   ModelStats after;
   std::vector<PassResult> passes;
   std::vector<std::string> defects;  // Those that the source came with and that no pass mended.
+  std::vector<std::string> notes;    // On the pipeline as a whole.
   std::optional<Verification> verification;
   Block block_before;  // Empty unless asked for.
   Block block_after;

@@ -3,12 +3,13 @@
 #include <cmath>
 #include <cstdio>
 #include <deque>
+#include <thread>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
+#include "passes/extract.h"
 #include "tools/cli/progress_bar.h"
-#include "tools/extract.h"
 #include "tools/files.h"
 #include "tools/html.h"
 #include "tools/json.h"
@@ -54,12 +55,9 @@ absl::StatusOr<LoadedModel*> ReadToView(const fs::path& path) {
 std::string TargetOf(const Arguments& arguments) { return arguments.target.empty() ? "auto" : arguments.target; }
 
 // Each Choose function fills in its last argument, or prints an error and returns the exit status.
-// The command line wins over the file.
 int ChoosePipeline(const Arguments& arguments, const std::string& preset, Pipeline& pipeline) {
-  if (const absl::Status status = Target::CheckNames(TargetOf(arguments), arguments.provider); !status.ok())
-    return WrongUsage(status.message());
   if (arguments.passes.empty()) {
-    absl::StatusOr<Pipeline> loaded = LoadPipeline(arguments.pipeline.empty() ? preset : arguments.pipeline);
+    absl::StatusOr<Pipeline> loaded = OpenPipeline(arguments.pipeline.empty() ? preset : arguments.pipeline);
     if (absl::IsNotFound(loaded.status())) return WrongUsage(loaded.status().message());
     if (!loaded.ok()) return Fail(loaded.status());
     pipeline = *std::move(loaded);
@@ -68,8 +66,16 @@ int ChoosePipeline(const Arguments& arguments, const std::string& preset, Pipeli
     if (!steps.ok()) return WrongUsage(steps.status().message());
     pipeline = {.name = arguments.passes, .steps = *std::move(steps)};
   }
-  if (!arguments.input.empty()) pipeline.input = arguments.input;
-  if (!arguments.input.empty() || !arguments.output.empty()) pipeline.output = arguments.output;
+  return kDone;
+}
+
+// The command line wins over the file.
+int ChooseTargetAndFiles(const Arguments& arguments, Pipeline& pipeline) {
+  if (const absl::Status status = Target::CheckNames(TargetOf(arguments), arguments.provider); !status.ok())
+    return WrongUsage(status.message());
+  const std::string& input = arguments.models.empty() ? arguments.input : arguments.models[0];
+  if (!input.empty()) pipeline.input = input;
+  if (!input.empty() || !arguments.output.empty()) pipeline.output = arguments.output;
   if (!arguments.target.empty()) pipeline.target = arguments.target;
   if (!arguments.provider.empty()) pipeline.provider = arguments.provider;
   return kDone;
@@ -133,6 +139,68 @@ int OptimizeAndReport(absl::StatusOr<LoadedModel> source, const OptimizeOptions&
   return kDone;
 }
 
+bool IsBatch(const Arguments& arguments, const Pipeline& pipeline) {
+  std::error_code ignored;
+  return arguments.models.size() > 1 || fs::is_directory(pipeline.input, ignored) || !pipeline.output.has_filename() ||
+         fs::is_directory(pipeline.output, ignored);
+}
+
+absl::StatusOr<BatchReport> BatchWithProgress(OptimizeOptions options, const Arguments& arguments) {
+  std::vector<fs::path> inputs(arguments.models.begin(), arguments.models.end());
+  if (inputs.empty()) inputs = {options.pipeline.input};
+  ABSL_ASSIGN_OR_RETURN(const BatchPlan plan, PlanBatch(inputs, options.pipeline.output));
+  ABSL_RETURN_IF_ERROR(CheckWritable(options.pipeline.output / kBatchReportName));
+  ProgressBar bar(!arguments.quiet);
+  options.progress = bar.callback();
+  // The runtime uses all cores, and loads the weights.
+  const int jobs = arguments.jobs.value_or(options.verify ? 1 : static_cast<int>(std::thread::hardware_concurrency()));
+  return RunBatch(plan, options, jobs, arguments.force);
+}
+
+int BatchAndReport(const OptimizeOptions& options, const Arguments& arguments) {
+  if (options.pipeline.output.extension() == ".onnx")
+    return WrongUsage("the output of a batch is a folder, as in `-o out/`");
+  if (!arguments.dump.empty() ||
+      std::ranges::any_of(arguments.reports, [](const std::string& r) { return r.ends_with(".html"); })) {
+    return WrongUsage("--dump and HTML reports are for one model, not for a batch");
+  }
+  absl::StatusOr<BatchReport> report = BatchWithProgress(options, arguments);
+  if (!report.ok()) return Fail(report.status());
+  const std::string json = ToJson(*report);
+  std::vector<fs::path> paths(arguments.reports.begin(), arguments.reports.end());
+  if (paths.empty()) paths = {options.pipeline.output / kBatchReportName};
+  for (const fs::path& path : paths) {
+    if (const absl::Status status = WriteTextFile(path, json); !status.ok())
+      report->errors.emplace_back(status.message());
+  }
+  Print(arguments.json ? json : arguments.quiet ? "" : FormatBatch(*report));
+  for (const BatchItem& item : report->models) {
+    if (!arguments.explain || arguments.json || !item.report) continue;
+    Print(absl::StrCat("\n", Printable(item.files.input.string()), ": ", FormatDeclines(*item.report)));
+  }
+  std::fflush(stdout);
+  Print(FormatBatchProblems(*report), stderr);
+  return report->ok() ? kDone : kFailed;
+}
+
+// Reads the pipeline's input, unless `source` is given.
+int RunPipeline(Pipeline pipeline, const Arguments& arguments, std::optional<LoadedModel> source = {}) {
+  if (const int status = ChooseTargetAndFiles(arguments, pipeline)) return status;
+  if (arguments.print_pipeline) {
+    for (const std::string& note : pipeline.notes) Print(absl::StrCat("note: ", Printable(note), "\n"), stderr);
+    return PrintOrFail(ToJson(pipeline));
+  }
+  if (pipeline.input.empty()) return WrongUsage("no model to read; write `ortopt model.onnx -o out.onnx`");
+  if (pipeline.output.empty()) return WrongUsage("no place for the result; give the output after -o");
+  if (arguments.jobs.value_or(1) < 1) return WrongUsage("--jobs must be at least 1");
+  OptimizeOptions options{std::move(pipeline)};
+  if (const int status = ChooseReports(arguments, options)) return status;
+  if (const int status = arguments.verify ? ChooseVerifying(arguments, options.verify.emplace()) : kDone) return status;
+  if (source) return OptimizeAndReport(*std::move(source), options, arguments);
+  if (IsBatch(arguments, options.pipeline)) return BatchAndReport(options, arguments);
+  return OptimizeAndReport(ReadModel(options.pipeline.input), options, arguments);
+}
+
 absl::StatusOr<std::string> InspectText(const Arguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(LoadedModel * loaded, ReadToView(arguments.input));
   if (!arguments.text) return arguments.json ? ToJson(Inspect(*loaded)) : FormatInspection(Inspect(*loaded));
@@ -175,21 +243,39 @@ int WrongUsage(std::string_view message) {
 }
 
 int RunOptimize(const Arguments& arguments) {
-  OptimizeOptions options;
-  if (const int status = ChoosePipeline(arguments, "default", options.pipeline)) return status;
-  if (arguments.print_pipeline) return PrintOrFail(ToJson(options.pipeline));
-  if (options.pipeline.input.empty()) return WrongUsage("no model to read; write `ortopt model.onnx -o out.onnx`");
-  if (options.pipeline.output.empty()) return WrongUsage("no place for the result; add `-o out.onnx`");
-  if (const int status = ChooseReports(arguments, options)) return status;
-  if (const int status = arguments.verify ? ChooseVerifying(arguments, options.verify.emplace()) : kDone) return status;
-  return OptimizeAndReport(ReadModel(options.pipeline.input), options, arguments);
+  Pipeline pipeline;
+  if (const int status = ChoosePipeline(arguments, "default", pipeline)) return status;
+  return RunPipeline(std::move(pipeline), arguments);
+}
+
+int RunOrtOptimizer(const Arguments& arguments) {
+  absl::StatusOr<Pipeline> pipeline = OrtOptimizerPipeline(arguments.ort);
+  return pipeline.ok() ? RunPipeline(*std::move(pipeline), arguments) : WrongUsage(pipeline.status().message());
+}
+
+int RunSimplify(const Arguments& arguments) {
+  SimplifyRequest request = arguments.simplify;
+  for (const std::string& shape : arguments.shapes) {
+    if (const absl::Status status = AddInputShape(shape, request.input_shapes); !status.ok())
+      return WrongUsage(status.message());
+  }
+  if (!arguments.max_folded_size.empty()) {
+    request.max_folded_size = ParseByteSize(arguments.max_folded_size);
+    if (!request.max_folded_size)
+      return WrongUsage(absl::StrCat("'", arguments.max_folded_size, "' is no size such as 1KB"));
+  }
+  absl::StatusOr<LoadedModel> source = ReadModel(arguments.input);
+  if (!source.ok()) return Fail(source.status());
+  absl::StatusOr<Pipeline> pipeline = SimplifyPipeline(request, *source->model);
+  if (!pipeline.ok()) return WrongUsage(pipeline.status().message());
+  return RunPipeline(*std::move(pipeline), arguments, *std::move(source));
 }
 
 int RunMerge(const Arguments& arguments) {
-  OptimizeOptions options;
-  if (const int status = ChoosePipeline(arguments, "copy", options.pipeline)) return status;
-  if (const int status = ChooseReports(arguments, options)) return status;
-  return OptimizeAndReport(ReadAndMerge(arguments.input, arguments.second_input), options, arguments);
+  Pipeline pipeline;
+  if (const int status = ChoosePipeline(arguments, "copy", pipeline)) return status;
+  absl::StatusOr<LoadedModel> merged = ReadAndMerge(arguments.input, arguments.second_input);
+  return merged.ok() ? RunPipeline(std::move(pipeline), arguments, *std::move(merged)) : Fail(merged.status());
 }
 
 int RunCheck(const Arguments& arguments) {

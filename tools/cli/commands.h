@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "tools/peers/peers.h"
+
 namespace ortopt::cli {
 
 inline constexpr int kDone = 0;
@@ -14,6 +16,7 @@ inline constexpr int kWrongUsage = 2;
 
 // Empty where it was not given.
 struct Arguments {
+  std::vector<std::string> models;  // To optimize.
   std::string input;
   std::string second_input;
   std::string output;
@@ -30,6 +33,12 @@ struct Arguments {
   std::optional<double> rtol;
   std::optional<double> atol;
   std::optional<int> timeout;
+  std::optional<int> jobs;
+  OrtOptimizerRequest ort;
+  SimplifyRequest simplify;
+  std::vector<std::string> shapes;
+  std::string max_folded_size;
+  bool force = false;
   bool verify = false;
   bool explain = false;
   bool json = false;
@@ -41,6 +50,8 @@ struct Arguments {
 };
 
 int RunOptimize(const Arguments& arguments);
+int RunOrtOptimizer(const Arguments& arguments);
+int RunSimplify(const Arguments& arguments);
 int RunCheck(const Arguments& arguments);
 int RunInspect(const Arguments& arguments);
 int RunDiff(const Arguments& arguments);

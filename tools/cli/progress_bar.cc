@@ -46,7 +46,7 @@ ProgressBar::~ProgressBar() {
   needs_clean_up = false;
   if (drawn_) std::fputs(kEraseLine, stderr);
   if (!cancelled_) return;
-  std::fputs("interrupted; nothing was written\n", stderr);
+  std::fputs("interrupted\n", stderr);
   DieBy(stop_signal);
 }
 

@@ -104,6 +104,10 @@ absl::StatusOr<Feed> ReadTestFolder(const fs::path& folder, const Model& model) 
   for (size_t i = 0; HasInput(folder, i); ++i) {
     ABSL_ASSIGN_OR_RETURN(auto named, ReadTensorFile(folder / absl::StrCat("input_", i, ".pb")));
     auto& [name, tensor] = named;
+    if (!tensor->strings()) {  // The runtime's process must not need the reader's locks.
+      ABSL_ASSIGN_OR_RETURN(std::string bytes, ReadBytes(*tensor));
+      tensor = TensorFromBytes(tensor->dtype(), tensor->dims(), std::move(bytes));
+    }
     const bool known = std::ranges::count(model.graph().inputs(), name, &Value::name) > 0;
     feed.tensors[known || i >= required.size() ? name : required[i]->name] = tensor;
   }

@@ -152,6 +152,12 @@ absl::Status Verifier::Prepare(const Model& result) {
   ABSL_ASSIGN_OR_RETURN(const LoadedModel source, ReadInferred(source_));
   const bool half = ComputesInHalf(*source.model) || ComputesInHalf(result);
   tolerance_ = {options_.rtol.value_or(half ? 1e-2 : 1e-4), options_.atol.value_or(half ? 1e-3 : 1e-5)};
+  absl::flat_hash_set<std::string_view> given;
+  for (const Value* input : source.model->graph().inputs()) given.insert(input->name);
+  for (const Value* input : RequiredInputs(result)) {
+    if (!given.contains(input->name)) why_not_ = absl::StrCat("only the result has the input '", input->name, "'");
+  }
+  if (!why_not_.empty()) return absl::OkStatus();
   std::vector<Feed> candidates;
   for (const fs::path& path : options_.inputs) {
     ABSL_ASSIGN_OR_RETURN(const std::vector<Feed> feeds, ReadFeeds(path, *source.model));
@@ -210,6 +216,7 @@ absl::Status Verifier::RunResult(const fs::path& path, const Model& result, Veri
       continue;
     }
     for (const OutputError& error : CompareOutputs(expected_[i], *(*runs)[i], tolerance_)) {
+      if (options_.allow_fewer_outputs && !(*runs)[i]->contains(error.output)) continue;
       if (Differs(error))
         mismatch(i, absl::StrCat("output '", error.output, "' ", error.mismatch, ", on ", feeds[i].label));
       OutputError& kept = worst[error.output];

@@ -19,7 +19,8 @@ struct VerifyOptions {
   // The defaults are 1e-4 and 1e-5, or 1e-2 and 1e-3 if either model computes in a 16-bit float.
   std::optional<double> rtol;
   std::optional<double> atol;
-  int timeout_seconds = 600;  // For each model.
+  int timeout_seconds = 600;         // For each model.
+  bool allow_fewer_outputs = false;  // Whether the result may lack outputs of the source.
 };
 
 // An element may be off by atol + rtol * (its magnitude + the median magnitude of its tensor).

@@ -1,4 +1,4 @@
-#include "tools/extract.h"
+#include "passes/extract.h"
 
 #include <algorithm>
 #include <map>
@@ -9,7 +9,6 @@
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
 #include "passes/dead_code.h"
-#include "passes/options.h"
 
 namespace ortopt {
 namespace {
