@@ -279,7 +279,6 @@ void ConcatInputs(Inference& ctx, std::span<const int> slots) {
     const Shape* part = ctx.shape(slot);
     if (!part) continue;
     if (part->size() != output.size()) {
-      if (IsEmpty(*part)) return;
       return ctx.FailShape("the ranks of %s and %s differ", ToString(*model), ToString(*part));
     }
     for (int other = 0; other < std::ssize(output) && !IsEmpty(*part); ++other) {

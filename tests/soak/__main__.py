@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import shlex
 import sys
 import tempfile
 import textwrap
@@ -15,7 +16,7 @@ import onnx
 
 from models.runtime import RunError
 from tests.soak.generate import generate
-from tests.soak.oracle import Checker, FindingError, choose_arguments
+from tests.soak.oracle import Checker, FindingError, UnfitError, choose_arguments
 from tests.soak.shrink import Case, shrink
 
 
@@ -26,7 +27,7 @@ def describe(checker: Checker, case: Case, arguments: list[str]) -> str:
     except FindingError as error:
         finding = str(error)
     shapes = [{name: list(array.shape) for name, array in feed.items()} for feed in case[1]]
-    lines = [finding, f"arguments: {' '.join(arguments)}", f"rules: {dict(checker.applied)}", f"feeds: {shapes}"]
+    lines = [finding, f"arguments: {shlex.join(arguments)}", f"rules: {dict(checker.applied)}", f"feeds: {shapes}"]
     return "\n".join([*lines, onnx.printer.to_text(case[0])])
 
 
@@ -40,13 +41,15 @@ def soak(checker: Checker, seeds: range, small: bool) -> tuple[Counter[str], Cou
     for seed in seeds:
         try:
             case = pool.submit(generate, seed).result()
-            arguments = choose_arguments(seed, case[0].opset_import[0].version)
+            arguments = choose_arguments(seed)
             checker.check(*case, arguments)
             outcomes["right"] += 1
             rules.update(checker.applied.keys())
         except BrokenProcessPool:
             outcomes["not generated"] += 1
             pool = ProcessPoolExecutor(1, context)
+        except UnfitError:
+            outcomes["refused for an older opset or release"] += 1
         except RunError:
             outcomes["source does not run"] += 1
         except FindingError as finding:

@@ -65,6 +65,17 @@ def loop(g: Builder) -> Value:
     return g.choose(*g.multi("Loop", len(carried) + scans, trips, start, *initial, body=graph))
 
 
+def scan(g: Builder) -> Value:
+    x = g.tensor("f", range(1, 5))
+    g.keep_feeds(lambda feed: x.arrays[feed].size)
+    initial = g.op("ReduceMax", x, axes=[0], keepdims=0)
+    state, row = (g.new_value("s", initial.arrays, exact=False) for _ in range(2))
+    body = g.subgraph([state, row], lambda: [g.op("Tanh", g.op("Add", state, row)), _inner_work(g, row)])
+    g.require(not any(node.op_type in ("Div", "Mod") for node in body.node))  # A later divisor could be 0.
+    axes = g.choose(None, [g.axis(x.rank)])
+    return g.choose(*g.multi("Scan", 2, initial, x, body=body, num_scan_inputs=1, scan_output_axes=axes))
+
+
 def call(g: Builder) -> Value:
     x = g.tensor("f")
     name = f"Function{len(g.values)}"
@@ -78,7 +89,7 @@ def call(g: Builder) -> Value:
     return x
 
 
-MOTIFS: tuple[Callable[[Builder], Value], ...] = (*TENSOR_MOTIFS, *NETWORK_MOTIFS, branch, branch, loop, call)
+MOTIFS: tuple[Callable[[Builder], Value], ...] = (*TENSOR_MOTIFS, *NETWORK_MOTIFS, branch, branch, loop, scan, call)
 
 
 def prune(model: onnx.ModelProto) -> None:

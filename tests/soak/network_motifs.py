@@ -197,6 +197,14 @@ def norm(g: Builder) -> Value:
     return y
 
 
+def tied_table(g: Builder) -> Value:
+    table = g.weight([40, 8], g.float)
+    copy = table.arrays[0].T.copy()
+    copy[3, 17] += g.usually(0, 1)
+    x = g.op("Gather", table, g.input(g.choose(["A"], ["A", "B"]), np.int64))
+    return g.op("MatMul", unary(g, x), g.constant(copy, g.float))
+
+
 def _rotate(g: Builder, x: Value, positions: Value) -> Value:
     half = x.shape[-1] // 2
     angles = g.op("Mul", g.op("Unsqueeze", g.op("Cast", positions, to=1), axes=[1]), g.weight([half], np.float32))
@@ -276,4 +284,17 @@ def attention(g: Builder) -> Value:
     return y
 
 
-NETWORK_MOTIFS = (linear, linear, window, window, contraction, resize, activation, norm, norm, attention, attention)
+NETWORK_MOTIFS = (
+    linear,
+    linear,
+    window,
+    window,
+    contraction,
+    resize,
+    activation,
+    norm,
+    norm,
+    tied_table,
+    attention,
+    attention,
+)

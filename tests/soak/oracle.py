@@ -17,7 +17,10 @@ from tests.soak.builder import Feed
 from tests.soak.shapes import with_all_values_as_outputs, wrong_shapes
 
 ROOT = Path(__file__).parents[2]
-OLDEST_OPSET_LIMIT = 19  # The newest that ONNX Runtime 1.16 loads.
+
+
+class UnfitError(Exception):
+    """ortopt refused, as it may, to move the model to an opset or a release that cannot express it."""
 
 
 class FindingError(Exception):
@@ -28,13 +31,17 @@ class FindingError(Exception):
         self.kind = kind
 
 
-def choose_arguments(seed: int, opset: int) -> list[str]:
-    """The default pipeline, or its passes in a random order, for a random target."""
+def choose_arguments(seed: int) -> list[str]:
+    """The default pipeline, or passes in a random order, for a random target."""
     rng = random.Random(seed)
-    targets = ["auto", "auto", "onnx", "ort", "ort"] + ["ort-1.16", "ort-1.20"] * (opset <= OLDEST_OPSET_LIMIT)
-    arguments = ["--target", rng.choice(targets), *rng.choice([[], ["--provider", "cpu"]])]
+    target = rng.choice(["auto", "auto", "onnx", "ort", "ort", "ort-1.16", "ort-1.20"])
+    # The newest release runs the forms for CUDA on its CPU provider too.
+    provider = rng.choice([None, "cpu", "cuda" if target == "ort" else None])
+    arguments = ["--target", target] + (["--provider", provider] if provider else [])
     if rng.random() < 0.3:
-        arguments += ["--passes", ",".join(rng.choices(["simplify", "fuse", "fuse"], k=rng.randint(1, 3)))]
+        convert = {"pass": "convert-opset", "opset": rng.choice([11, 13, 14, 17, 18, 19])}
+        passes = rng.choices(["simplify", "fuse", "fuse", convert], k=rng.randint(1, 3))
+        arguments += ["--passes", json.dumps(passes, separators=(",", ":"))]
     return arguments
 
 
@@ -71,7 +78,7 @@ class Checker:
         self.oldest.close()
 
     def check(self, model: onnx.ModelProto, feeds: list[Feed], arguments: list[str]) -> None:
-        """Raises FindingError, or RunError if the source itself does not run."""
+        """Raises FindingError or UnfitError, or RunError if the source itself does not run."""
         source, inferred, result = (self.folder / f"{name}.onnx" for name in ("source", "inferred", "result"))
         onnx.save(model, source)
         self.applied = Counter()
@@ -89,24 +96,30 @@ class Checker:
                 raise FindingError("invalid result", str(error)) from error
         tolerance = 3e-2 if re.search("float16|to: int = 10>", onnx.printer.to_text(model)) else 1e-3
         runtimes = [self.newest]
-        if model.opset_import[0].version <= OLDEST_OPSET_LIMIT and arguments[1] in ("auto", "onnx", "ort-1.16"):
+        if arguments[1] in ("auto", "onnx", "ort-1.16"):
             runtimes.append(self.oldest)
         for runtime in runtimes:
             for optimize in (False, True):
                 fault = self._fault(runtime, result, optimize, feeds, expected, tolerance)
+                if not fault:
+                    continue
                 # A runtime cannot judge the result if it gets the source wrong, as it is or with its true shapes.
-                if fault and not any(
-                    self._fault(runtime, model, optimize, feeds, expected, tolerance) for model in (source, inferred)
-                ):
+                excuses = [self._fault(runtime, m, optimize, feeds, expected, tolerance) for m in (source, inferred)]
+                # But a source that is too new for the named target must have been made to fit.
+                fitted = arguments[1] == "ort-1.16" and not optimize and "Unsupported model IR" in str(excuses[0])
+                if not any(excuses) or (fitted and fault[0] == "failure"):
                     raise FindingError(f"{fault[0]} on {runtime}" + " with its optimizations" * optimize, fault[1])
         self._check_shapes(result, feeds, "wrong shape in the result")
 
     def _ortopt(self, source: Path, result: Path, arguments: list[str]) -> dict[str, Any]:
+        may_refuse = re.search("convert-opset|ort-1", " ".join(arguments))
         command = [str(self.binary), str(source), "-o", str(result), "--json", *arguments]
         try:
             done = subprocess.run(command, capture_output=True, text=True, timeout=60)
         except subprocess.TimeoutExpired as error:
             raise FindingError("hang", " ".join(arguments)) from error
+        if done.returncode == 1 and re.search(r": (convert-opset|fit-target): ", done.stderr) and may_refuse:
+            raise UnfitError(done.stderr)
         if done.returncode != 0:
             raise FindingError("refusal" if done.returncode == 1 else "crash", done.stderr.strip()[-400:])
         report = json.loads(done.stdout)

@@ -9,7 +9,7 @@ import onnx
 from models.runtime import RunError
 from tests.soak.builder import Feed, declare
 from tests.soak.generate import feeds_for, prune
-from tests.soak.oracle import Checker, FindingError
+from tests.soak.oracle import Checker, FindingError, UnfitError
 
 Case = tuple[onnx.ModelProto, list[Feed]]
 
@@ -65,6 +65,6 @@ def shrink(checker: Checker, case: Case, arguments: list[str], kind: str) -> Cas
         except FindingError as finding:
             if finding.kind == kind:
                 return shrink(checker, candidate, arguments, kind)
-        except RunError:
+        except (RunError, UnfitError):
             continue
     return case

@@ -339,6 +339,42 @@ def from_sizes(g: Builder) -> Value:
     return formula(g, x) if how == "formula" else g.op(how, x)
 
 
+def integer_chain(g: Builder) -> Value:
+    x = g.tensor("iu")
+    for _ in range(g.choose(2, 3)):
+        x = g.op(g.choose("Add", "Add", "Sub", "Mul"), *g.usually(list, reversed)([x, g.choose(1, 2, 7, 100)]))
+    return x
+
+
+def filled(g: Builder) -> Value:
+    x = g.tensor("fi", range(1, 6))
+    fill = g.op("ConstantOfShape", g.op("Shape", x), value=numpy_helper.from_array(g.numbers([1], x.dtype)))
+    return g.choose(unary, binary)(g, fill)
+
+
+def index_rows(g: Builder) -> Value:
+    x = g.tensor(ranks=range(1, 5))
+    how = g.choose("GatherND", "Transpose", "Split", "Dropout")
+    if how == "GatherND":
+        g.keep_feeds(lambda feed: all(x.arrays[feed].shape[:2]))  # The runtime lets any index into nothing pass.
+        return g.op(how, x, g.choose([[0], [-1]], [0], [[[0]], [[0]]], [[0, 0]]))
+    if how == "Transpose":
+        return g.op("Gather", transpose(g, x), g.constant(g.choose(0, -1, [0], [[0, 0]])), axis=g.axis(x.rank))
+    if how == "Split":
+        return g.op(how, x, axis=g.axis(x.rank), num_outputs=1 if g.opset >= 18 else None)
+    g.require(g.opset >= 12)  # Before that, the mask is not defined outside training.
+    return g.multi(how, 2, x)[g.usually(0, 1)]
+
+
+def quantized(g: Builder) -> Value:
+    x = g.tensor("f", exact=True)
+    scale, zero = g.constant(0.125, x.dtype), g.constant(g.choose(0, 3), g.choose(np.uint8, np.int8))
+    for work in (move, None):
+        x = g.op("DequantizeLinear", g.op("QuantizeLinear", x, scale, zero), scale, zero)
+        x = work(g, x) if work else x
+    return x
+
+
 def twin(g: Builder) -> Value:
     """Repeats an earlier node, perhaps with its operands swapped."""
     g.require(g.nodes)
@@ -362,5 +398,5 @@ def constant_tensor(g: Builder) -> Value:
 TENSOR_MOTIFS = (
     *[binary, moves, there_and_back, cut, reshape] * 2,
     *[unary, clamps, casts, select, reduce, softmax, move, expand, gather, concat, parts, pad, from_sizes, twin],
-    constant_tensor,
+    *[constant_tensor, integer_chain, filled, index_rows, quantized],
 )
