@@ -14,11 +14,11 @@ namespace ortopt {
 namespace {
 
 constexpr int64_t kMaxKeptBytes = 64 << 20;
-// Columns are quantized a panel at a time. This many make reads of 2 KiB from a row-major matrix.
-constexpr int64_t kPanelColumns = 512;
+// Columns are quantized a panel at a time. This many make reads of 4 KiB from a row-major matrix of floats.
+constexpr int64_t kPanelColumns = 1024;
 constexpr int64_t kMaxPanelElements = 8 << 20;
 // A panel is read a slab at a time, which stays in the cache.
-constexpr int64_t kSlabElements = 64 << 10;
+constexpr int64_t kSlabElements = 128 << 10;
 
 enum Part { kCodes, kScales, kZeros };
 using Parts = std::array<std::vector<std::byte>, 3>;

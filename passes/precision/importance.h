@@ -1,4 +1,4 @@
-// How much an error in each row of a weight matters, without running any data.
+// How large the inputs to each row of a weight are, guessed without running any data.
 #pragma once
 
 #include <vector>

@@ -1,5 +1,6 @@
 // Dynamic quantization: weights are stored as bytes, and the runtime quantizes each product's other operand as it goes.
 #include <algorithm>
+#include <cmath>
 #include <mutex>
 
 #include "absl/container/flat_hash_map.h"
@@ -9,6 +10,7 @@
 #include "graph/simd.h"
 #include "graph/tensor_ops.h"
 #include "passes/match.h"
+#include "passes/precision/importance.h"
 #include "passes/precision/passes.h"
 #include "passes/precision/rounding.h"
 #include "passes/precision/weighted_nodes.h"
@@ -19,6 +21,10 @@ namespace {
 constexpr std::string_view kDynamicQuantizeMatMul = "com.microsoft.DynamicQuantizeMatMul";
 constexpr int64_t kSlabElements = 128 << 10;
 constexpr int kUnsignedZero = 128;
+// Of a channel's size to the median. Only most of it is moved, since the size is a guess, and the weights have few
+// codes too.
+constexpr double kMinOutlierRatio = 4;
+constexpr double kSmoothingPower = 0.75;
 
 // Without VNNI, x86 adds two products of a uint8 and an int8 in 16 bits, which holds 2 * 255 * 64 but not
 // 2 * 255 * 127. Products of two uint8 take a wider path.
@@ -27,6 +33,7 @@ enum class WeightType { kInt7, kUint8, kInt8 };
 struct Int8Options : Exclusions {
   bool per_channel = true;
   WeightType weight_type = WeightType::kInt7;
+  bool smooth = true;
 
   static void Describe(OptionTable<Int8Options>& table) {
     table.Add("per_channel", &Int8Options::per_channel,
@@ -36,6 +43,9 @@ struct Int8Options : Exclusions {
                   "The codes of a product's weight. int7 is int8 within -64 and 64, and is fast and right everywhere. "
                   "uint8 has half the error and is right everywhere, but slower. int8 is right only on processors "
                   "with VNNI and on Arm; on others its sums saturate.");
+    table.Add("smooth", &Int8Options::smooth,
+              "Where a norm makes a few channels much larger than the rest, scale them down before the product, and "
+              "their weights up. This costs a Mul.");
     DescribeExclusions(table);
   }
 };
@@ -71,13 +81,31 @@ absl::StatusOr<std::vector<float>> LargestMagnitudes(const Tensor& matrix, bool 
   return largest;
 }
 
+// All of a product's input shares one scale, so a few large channels leave the others with hardly a code. Gives the
+// factor to move from each channel to its row of the weight. Empty if no channel stands out much.
+std::vector<double> SmoothingFactors(const Weight& weight) {
+  const std::vector<float> importance = RowImportance(weight);
+  if (importance.empty()) return {};
+  std::vector<float> sorted = importance;
+  std::ranges::nth_element(sorted, sorted.begin() + std::ssize(sorted) / 2);
+  const double median = sorted[sorted.size() / 2];
+  if (std::sqrt(1 / median) < kMinOutlierRatio) return {};
+  std::vector<double> factors;
+  for (const float square : importance) factors.push_back(std::pow(std::max(square / median, 1.0), kSmoothingPower / 2));
+  return factors;
+}
+
 struct ByteTensors {
   TensorPtr codes;   // Laid out as the weight is stored.
   TensorPtr scales;  // Floats, one for each channel, or a scalar.
 };
 
-absl::StatusOr<ByteTensors> QuantizeToBytes(const Weight& weight, WeightType type, bool per_channel) {
-  const TensorPtr floats = Converted(weight.value->constant(), DType::kFloat);
+absl::StatusOr<ByteTensors> QuantizeToBytes(const Weight& weight, std::span<const double> row_factors, WeightType type, bool per_channel) {
+  TensorPtr floats = Converted(weight.value->constant(), DType::kFloat);
+  if (!row_factors.empty()) {
+    const Ints dims = weight.transposed ? Ints{weight.rows()} : Ints{weight.rows(), 1};
+    floats = Multiplied(floats, TensorFromDoubles(DType::kFloat, dims, row_factors));
+  }
   if (!floats) return absl::InvalidArgumentError("it has been through too many steps");
   ABSL_ASSIGN_OR_RETURN(std::vector<float> largest, LargestMagnitudes(*floats, weight.transposed));
   if (!per_channel) largest = {std::ranges::max(largest)};
@@ -135,6 +163,7 @@ class DynamicQuantization {
     Value* codes = nullptr;
     Value* scales = nullptr;
     Value* zeros = nullptr;
+    Value* input_factors = nullptr;
   };
 
   // Once for each weight, however many nodes and branches read it. A table is never summed, so it has all 8 bits.
@@ -142,21 +171,30 @@ class DynamicQuantization {
     Stored& stored = stored_[{weight.value, weight.transposed, is_table}];
     if (stored.codes && !stored.codes->removed()) return stored;
     const WeightType type = is_table ? WeightType::kInt8 : options_.weight_type;
-    ABSL_ASSIGN_OR_RETURN(ByteTensors tensors, QuantizeToBytes(weight, type, options_.per_channel));
+    std::vector<double> factors = options_.smooth && !is_table ? SmoothingFactors(weight) : std::vector<double>();
+    ABSL_ASSIGN_OR_RETURN(ByteTensors tensors, QuantizeToBytes(weight, factors, type, options_.per_channel));
     if (is_table && options_.per_channel) tensors.scales = Reshaped(tensors.scales, {weight.columns(), 1});
     if (!is_table && weight.transposed) tensors.codes = Transposed(tensors.codes, {1, 0});
     const std::string& name = weight.value->name;
     stored.codes = rw.Constant(tensors.codes, absl::StrCat(name, "_quantized"));
     stored.scales = rw.Constant(tensors.scales, absl::StrCat(name, "_scale"));
     if (type == WeightType::kUint8) stored.zeros = rw.Scalar(DType::kUint8, kUnsignedZero);
+    if (factors.empty()) return stored;
+    for (double& factor : factors) factor = 1 / factor;
+    stored.input_factors = rw.Constant(TensorFromDoubles(DType::kFloat, {weight.rows()}, factors), absl::StrCat(name, "_smoothing"));
     return stored;
   }
 
+  static Value* Smoothed(Value* input, const Stored& stored, Rewriter& rw) {
+    input = CastTo(DType::kFloat, input, rw);
+    return stored.input_factors ? rw.Add("Mul", {input, stored.input_factors}) : input;
+  }
+
   // The node whose outputs are the codes, scale and zero point of `input`. Products of one input share it.
-  Node& QuantizeInput(Value* input, Rewriter& rw) {
-    Node*& node = quantized_inputs_[input];
+  Node& QuantizeInput(Value* input, const Stored& stored, Rewriter& rw) {
+    Node*& node = quantized_inputs_[{input, stored.input_factors}];
     if (!node || node->removed() || !rw.insertion_point().Sees(*node->output())) {
-      node = &rw.AddNode("DynamicQuantizeLinear", {CastTo(DType::kFloat, input, rw)}, {}, 3);
+      node = &rw.AddNode("DynamicQuantizeLinear", {Smoothed(input, stored, rw)}, {}, 3);
     }
     return *node;
   }
@@ -179,11 +217,11 @@ class DynamicQuantization {
                         bias->dtype() == DType::kFloat && weighted.alpha == 1 && weighted.beta == 1 &&
                         weighted.node.Sees(*bias);
       if (fits && !std::exchange(weighted.bias, nullptr)) result = add->output();
-      product = rw.Add(kDynamicQuantizeMatMul, {CastTo(DType::kFloat, weighted.input, rw), stored.codes, stored.scales,
+      product = rw.Add(kDynamicQuantizeMatMul, {Smoothed(weighted.input, stored, rw), stored.codes, stored.scales,
                                                 stored.zeros, fits ? bias : nullptr});
       product->producer()->name = weighted.node.name;
     } else {
-      const Node& input = QuantizeInput(weighted.input, rw);
+      const Node& input = QuantizeInput(weighted.input, stored, rw);
       Value* sums = rw.Add("MatMulInteger", {input.output(0), stored.codes, input.output(2), stored.zeros});
       sums->producer()->name = weighted.node.name;
       product = rw.Add("Mul", {CastTo(DType::kFloat, sums, rw), rw.Add("Mul", {input.output(1), stored.scales})});
@@ -198,7 +236,7 @@ class DynamicQuantization {
     std::erase_if(attributes, [](const Attribute& attribute) {
       return attribute.name == "qkv_hidden_sizes" || attribute.name == "rotary_embedding_dim";
     });
-    const Node& input = QuantizeInput(weighted.input, rw);
+    const Node& input = QuantizeInput(weighted.input, stored, rw);
     Node& quantized = rw.AddNode("com.microsoft.QAttention",
                                  {input.output(0), stored.codes, weighted.bias, input.output(1), stored.scales,
                                   node.FindInput("mask_index"), input.output(2), stored.zeros, node.FindInput("past")},
@@ -208,7 +246,7 @@ class DynamicQuantization {
 
   const Int8Options& options_;
   absl::flat_hash_map<std::tuple<const Value*, bool, bool>, Stored> stored_;
-  absl::flat_hash_map<const Value*, Node*> quantized_inputs_;
+  absl::flat_hash_map<std::pair<const Value*, const Value*>, Node*> quantized_inputs_;
 };
 
 struct Int8 {

@@ -164,13 +164,25 @@ def test_int4_search_beats_plain_rounding(tmp_path, symmetric, dtype):
     assert searched < 0.97 * plain < 0.09
 
 
-def test_int4_spends_its_precision_on_the_channels_that_a_norm_makes_large(tmp_path):
-    gain = np.ones(64, np.float32)
+def with_large_channels(folder, row_size):
+    gain, weight = np.ones(64, np.float32), normal(64, 200)
     gain[[3, 40]] = 50
+    weight[[3, 40]] *= row_size
     text = "(float[n,64] x) => (float[n,200] y) { h = LayerNormalization(x, gain)  y = MatMul(h, w) }"
-    source = save_model(tmp_path, HEAD + text, {"w": normal(64, 200), "gain": gain})
+    return save_model(folder, HEAD + text, {"w": weight, "gain": gain})
+
+
+def test_int4_spends_its_precision_on_the_channels_that_a_norm_makes_large(tmp_path):
+    source = with_large_channels(tmp_path, 1)
     plain = error(source, optimize(source, passes=[{"pass": "int4", "search": False}]))
     assert error(source, optimize(source, passes=["int4"])) < plain / 3
+
+
+@pytest.mark.parametrize("target", ["auto", "onnx"])
+def test_int8_smooths_the_channels_that_a_norm_makes_large(tmp_path, target):
+    source = with_large_channels(tmp_path, 0.02)
+    plain = error(source, optimize(source, "--target", target, passes=[{"pass": "int8", "smooth": False}]))
+    assert error(source, optimize(source, "--target", target, passes=["int8"])) < plain / 3
 
 
 def test_int4_stores_a_tied_table_once(tmp_path):

@@ -123,9 +123,9 @@ TensorPtr RandomMatrix(int64_t rows, int64_t columns) {
 }
 
 TEST_CASE("Blocks come out the same whatever is read first, however they are stored, and with no room to keep any") {
-  const TensorPtr matrix = RandomMatrix(40, 530);
+  const TensorPtr matrix = RandomMatrix(40, 1040);
   const TensorPtr stored_by_columns =
-      TensorFromBytes(DType::kFloat, {530, 40}, *ReadBytes(*Transposed(matrix, {1, 0})));
+      TensorFromBytes(DType::kFloat, {1040, 40}, *ReadBytes(*Transposed(matrix, {1, 0})));
   const BlockFormat format = {.block_size = 16, .symmetric = false};
   const KeptBytes kept = std::make_shared<std::atomic<int64_t>>(0);
   const BlockTensors first = QuantizeInBlocks(matrix, {}, format, "w", kept);
@@ -140,8 +140,8 @@ TEST_CASE("Blocks come out the same whatever is read first, however they are sto
   CHECK(bool(*ReadBytes(*second.zeros) == zeros));
   CHECK(bool(*ReadBytes(*second.scales) == scales));
   std::string part(700, '?');
-  REQUIRE(second.codes->Read(12001, std::as_writable_bytes(std::span(part))).ok());
-  CHECK(bool(part == codes.substr(12001, 700)));
+  REQUIRE(second.codes->Read(24201, std::as_writable_bytes(std::span(part))).ok());
+  CHECK(bool(part == codes.substr(24201, 700)));
   CHECK(*kept == int64_t{1} << 40);
 }
 
