@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "graph/elements.h"
@@ -207,6 +208,18 @@ Ints TileDims(const Tensor& tensor) {
   return tile;
 }
 
+Region TileAt(const Tensor& source, const Ints& tile, int64_t index) {
+  Region region;
+  region.axes.resize(source.rank());
+  for (int i = source.rank() - 1; i >= 0; --i) {
+    const int64_t tiles = CeilDiv(source.dims()[i], tile[i]);
+    region.axes[i].start = index % tiles * tile[i];
+    region.axes[i].count = std::min(tile[i], source.dims()[i] - region.axes[i].start);
+    index /= tiles;
+  }
+  return region;
+}
+
 }  // namespace
 
 int64_t Region::num_elements() const {
@@ -280,6 +293,23 @@ int StoredAxisOf(const Tensor& tensor) {
   return lazy ? lazy->stored_axis() : tensor.rank() - 1;
 }
 
+bool IsTiled(const Tensor& tensor) { return !TileDims(tensor).empty(); }
+
+bool HaveSameTiles(const Tensor& tiled, const Tensor& other) {
+  const Ints tile = TileDims(tiled);
+  const int64_t size = ElementSize(tiled.dtype());
+  for (int64_t index = 0; index < CountPieces(tiled); ++index) {
+    const Region region = TileAt(tiled, tile, index);
+    std::vector<std::byte> a(region.num_elements() * size);
+    std::vector<std::byte> b(a.size());
+    if (!ReadRegion(tiled, region.PackedInto(a.data(), size)).ok() ||
+        !ReadRegion(other, region.PackedInto(b.data(), size)).ok() || std::memcmp(a.data(), b.data(), a.size()) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
 int64_t CountPieces(const Tensor& tensor) {
   const Tensor& source = WithoutReshape(tensor);
   const Ints tile = TileDims(source);
@@ -303,14 +333,7 @@ absl::Status ProducePiece(const Tensor& tensor, int64_t index,
   }
 
   const int64_t size = ElementSize(source.dtype());
-  Region region;
-  region.axes.resize(source.rank());
-  for (int i = source.rank() - 1; i >= 0; --i) {
-    const int64_t tiles = CeilDiv(source.dims()[i], tile[i]);
-    region.axes[i].start = index % tiles * tile[i];
-    region.axes[i].count = std::min(tile[i], source.dims()[i] - region.axes[i].start);
-    index /= tiles;
-  }
+  Region region = TileAt(source, tile, index);
   const auto buffer = std::make_unique_for_overwrite<std::byte[]>(region.num_elements() * size);
   region = region.PackedInto(buffer.get(), size);
   ABSL_RETURN_IF_ERROR(ReadRegion(source, region));

@@ -61,6 +61,11 @@ class LazyTensor : public Tensor {
 int CostOf(const Tensor& tensor);
 int StoredAxisOf(const Tensor& tensor);
 
+// Whether the tensor is large, and stored in another order than its own.
+bool IsTiled(const Tensor& tensor);
+// Compares such a tensor with one of the same type and shape, a tile at a time.
+bool HaveSameTiles(const Tensor& tiled, const Tensor& other);
+
 // For writers. A tensor's bytes come in pieces of a few megabytes, which may be produced in any order and on any
 // thread. A piece of a transposed tensor is a tile, and reaches `write` as many runs; asking for such a tensor range by
 // range would pass over all of its source for each range.

@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "graph/elements.h"
+#include "graph/lazy_tensor.h"
 
 namespace ortopt {
 namespace {
@@ -168,6 +169,8 @@ bool SameTensor(const Tensor& a, const Tensor& b) {
   if (&a == &b) return true;
   if (a.dtype() != b.dtype() || a.dims() != b.dims() || a.num_bytes() != b.num_bytes()) return false;
   if (a.strings() || b.strings()) return a.strings() && b.strings() && *a.strings() == *b.strings();
+  if (IsTiled(a)) return HaveSameTiles(a, b);
+  if (IsTiled(b)) return HaveSameTiles(b, a);
   std::string buffer_a;
   std::string buffer_b;
   return AllChunks(a.num_bytes(), [&](int64_t offset, int64_t size) {

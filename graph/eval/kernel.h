@@ -15,7 +15,7 @@ namespace ortopt::eval {
 
 // The most elements that a kernel holds in memory for one tensor, and the most steps that it takes at once.
 inline constexpr int64_t kMaxHeldElements = 1 << 20;
-inline constexpr int64_t kMaxSteps = 1 << 27;
+inline constexpr int64_t kMaxSteps = 1 << 25;
 
 // A node with tensors for its inputs. The readers are as Node's, but look at these tensors.
 struct Call {

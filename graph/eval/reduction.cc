@@ -13,7 +13,7 @@
 namespace ortopt::eval {
 namespace {
 
-constexpr int64_t kBatchElements = 1 << 16;
+constexpr int64_t kBatchElements = 1 << 18;
 
 using Row = std::span<const double>;
 

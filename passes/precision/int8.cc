@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "graph/lazy_tensor.h"
 #include "graph/parallel.h"
 #include "graph/simd.h"
 #include "graph/tensor_ops.h"
@@ -51,7 +52,11 @@ struct Int8Options : Exclusions {
 };
 
 // The largest magnitude in each column, or in each row, of a matrix of floats.
-absl::StatusOr<std::vector<float>> LargestMagnitudes(const Tensor& matrix, bool of_rows) {
+absl::StatusOr<std::vector<float>> LargestMagnitudes(TensorPtr floats, bool of_rows) {
+  // Each row of a lazy transpose would take a pass over all that is stored.
+  if (floats && StoredAxisOf(*floats) == 0) floats = Transposed(floats, {1, 0}), of_rows = !of_rows;
+  if (!floats) return absl::InvalidArgumentError("it has been through too many steps");
+  const Tensor& matrix = *floats;
   const int64_t rows = matrix.dims()[0];
   const int64_t columns = matrix.dims()[1];
   const int64_t slab_rows = kSlabElements / columns + 1;
@@ -106,8 +111,7 @@ absl::StatusOr<ByteTensors> QuantizeToBytes(const Weight& weight, std::span<cons
     const Ints dims = weight.transposed ? Ints{weight.rows()} : Ints{weight.rows(), 1};
     floats = Multiplied(floats, TensorFromDoubles(DType::kFloat, dims, row_factors));
   }
-  if (!floats) return absl::InvalidArgumentError("it has been through too many steps");
-  ABSL_ASSIGN_OR_RETURN(std::vector<float> largest, LargestMagnitudes(*floats, weight.transposed));
+  ABSL_ASSIGN_OR_RETURN(std::vector<float> largest, LargestMagnitudes(floats, weight.transposed));
   if (!per_channel) largest = {std::ranges::max(largest)};
   const float limit = type == WeightType::kInt7 ? 64 : 127;
   std::vector<double> scales;

@@ -33,7 +33,8 @@ def error(source, result, feed=None, runtime=NEWEST):
 
 
 def test_fp16_keeps_large_squares_positions_and_masks_right(tmp_path):
-    text = """(float[n,4,64] x, int64[n,4,1] at, int64[n,1,4] seen) => (float[n,4,4] y, float[n,4,64] z, float[n,4,64] c)
+    text = """(float[n,4,64] x, int64[n,4,1] at, int64[n,1,4] seen)
+        => (float[n,4,4] y, float[n,4,64] z, float[n,4,64] c)
         <float two = {2}, float one = {1}, float epsilon = {1e-12}, float lowest = {-3.4028235e38}> {
         h = MatMul(x, w)  squares = Pow(h, two)  mean = ReduceMean<axes = [-1]>(squares)  safe = Add(mean, epsilon)
         root = Sqrt(safe)  z = Div(h, root)
@@ -105,6 +106,16 @@ def test_int8_products_and_lookups(tmp_path, target, options, limit):
     assert weights["w_quantized"].dtype == np.uint8 or np.abs(weights["w_quantized"]).max() == 64
     for runtime in (NEWEST, OLDEST):
         assert error(source, result, runtime=runtime) < limit
+
+
+@pytest.mark.parametrize("name", ["fp16", "int8", "int4"])
+def test_a_folded_transpose_converts_like_a_stored_one(tmp_path, name):
+    head, weight = HEAD + "(float[n,3,640] x) => (float[n,3,1100] y)", normal(1100, 640)
+    lazy = save_model(tmp_path, head + "{ w = Transpose(v)  y = MatMul(x, w) }", {"v": weight}, "lazy.onnx")
+    stored = save_model(tmp_path, head + "{ y = MatMul(x, w) }", {"w": weight.T.copy()}, "stored.onnx")
+    got, expected = (weights_of(optimize(source, passes=["simplify", name])) for source in (lazy, stored))
+    assert got
+    np.testing.assert_equal(got, expected)
 
 
 @pytest.mark.parametrize(

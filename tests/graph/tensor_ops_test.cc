@@ -144,6 +144,11 @@ TEST_CASE("The pieces of a transposed weight read its source once, in long runs"
   int64_t wrong = 0;
   for (int i = 0; i < 9000 * 300; ++i) wrong += values[i] != i % 9000 * 300 + i / 9000;
   CHECK(wrong == 0);
+
+  source->bytes_read = 0;
+  CHECK(SameTensor(*TensorFromBytes(DType::kInt32, {300, 9000}, bytes), *transposed));
+  CHECK(source->bytes_read == source->num_bytes());
+  CHECK_FALSE(SameTensor(*Reshaped(source, {300, 9000}), *transposed));
 }
 
 TEST_CASE("Weights joined along their rows are read in long runs") {
