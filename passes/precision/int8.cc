@@ -96,7 +96,8 @@ std::vector<double> SmoothingFactors(const Weight& weight) {
   const double median = sorted[sorted.size() / 2];
   if (std::sqrt(1 / median) < kMinOutlierRatio) return {};
   std::vector<double> factors;
-  for (const float square : importance) factors.push_back(std::pow(std::max(square / median, 1.0), kSmoothingPower / 2));
+  for (const float square : importance)
+    factors.push_back(std::pow(std::max(square / median, 1.0), kSmoothingPower / 2));
   return factors;
 }
 
@@ -105,7 +106,8 @@ struct ByteTensors {
   TensorPtr scales;  // Floats, one for each channel, or a scalar.
 };
 
-absl::StatusOr<ByteTensors> QuantizeToBytes(const Weight& weight, std::span<const double> row_factors, WeightType type, bool per_channel) {
+absl::StatusOr<ByteTensors> QuantizeToBytes(const Weight& weight, std::span<const double> row_factors, WeightType type,
+                                            bool per_channel) {
   TensorPtr floats = Converted(weight.value->constant(), DType::kFloat);
   if (!row_factors.empty()) {
     const Ints dims = weight.transposed ? Ints{weight.rows()} : Ints{weight.rows(), 1};
@@ -185,7 +187,8 @@ class DynamicQuantization {
     if (type == WeightType::kUint8) stored.zeros = rw.Scalar(DType::kUint8, kUnsignedZero);
     if (factors.empty()) return stored;
     for (double& factor : factors) factor = 1 / factor;
-    stored.input_factors = rw.Constant(TensorFromDoubles(DType::kFloat, {weight.rows()}, factors), absl::StrCat(name, "_smoothing"));
+    stored.input_factors =
+        rw.Constant(TensorFromDoubles(DType::kFloat, {weight.rows()}, factors), absl::StrCat(name, "_smoothing"));
     return stored;
   }
 

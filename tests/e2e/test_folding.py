@@ -7,19 +7,22 @@ from collections import defaultdict
 import numpy as np
 import onnx
 import pytest
-from harness import assert_same_outputs, count_operators, normal, optimize, save_model
 from onnx import numpy_helper
 from onnx.backend.test.case import node as node_tests
 
+from harness import assert_same_outputs, count_operators, normal, optimize, save_model
+
 # The modules of onnx.backend.test.case.node for the operators that the evaluator has.
-MODULES = """abs acos acosh add and_ argmax argmin asin asinh atan atanh bitshift bitwiseand bitwisenot bitwiseor
-bitwisexor cast ceil celu clip compress concat constantofshape cos cosh cumsum depthtospace div einsum elu equal erf exp
-expand eyelike flatten floor gather gatherelements gathernd gelu gemm greater greater_or_equal hardsigmoid hardswish isinf
-isnan leakyrelu less less_or_equal log logsoftmax lpnormalization matmul max mean min mish mod mul neg nonzero not_ onehot or_
-pad pow prelu rangeop reciprocal reduce_log_sum reduce_log_sum_exp reducel1 reducel2 reducemax reducemean reducemin
-reduceprod reducesum reducesumsquare relu reshape round scatter scatterelements scatternd selu shape shrink sigmoid sign
-sin sinh size slice softmax softplus softsign spacetodepth split sqrt squeeze sub sum swish tan tanh thresholdedrelu
-tile topk transpose trilu unsqueeze where xor"""
+MODULES = """
+abs acos acosh add and_ argmax argmin asin asinh atan atanh bitshift bitwiseand bitwisenot bitwiseor bitwisexor cast
+ceil celu clip compress concat constantofshape cos cosh cumsum depthtospace div einsum elu equal erf exp expand
+eyelike flatten floor gather gatherelements gathernd gelu gemm greater greater_or_equal hardsigmoid hardswish isinf
+isnan leakyrelu less less_or_equal log logsoftmax lpnormalization matmul max mean min mish mod mul neg nonzero not_
+onehot or_ pad pow prelu rangeop reciprocal reduce_log_sum reduce_log_sum_exp reducel1 reducel2 reducemax reducemean
+reducemin reduceprod reducesum reducesumsquare relu reshape round scatter scatterelements scatternd selu shape shrink
+sigmoid sign sin sinh size slice softmax softplus softsign spacetodepth split sqrt squeeze sub sum swish tan tanh
+thresholdedrelu tile topk transpose trilu unsqueeze where xor
+"""
 
 
 def as_array(value):
@@ -69,7 +72,7 @@ def test_backend_node_tests_fold_to_their_expected_values(tmp_path):
             for name, value in zip(names, case.data_sets[0][1], strict=True):
                 if name in constants:
                     assert_same_array(as_array(constants[name]), as_array(value), case)
-    print(f"{len(folded)} folded; left:", *sorted(case.name for case in left))
+    print(f"{len(folded)} folded, {len(left)} left:", *sorted(case.name for case in left))
     assert {case.model.graph.node[0].op_type for case in left} <= {case.model.graph.node[0].op_type for case in folded}
     assert len(folded) > 0.8 * (len(folded) + len(left))
 
@@ -106,7 +109,8 @@ CHANNELS = {"s": normal(4, 1, 1), "t": normal(4, 1, 1, seed=1), "u": normal(1, 6
         ),
         pytest.param(
             """(float[n,6] x) => (float[n,6] y) { a = BatchNormalization(x, gamma, beta, mean, var)
-               b = Gemm<alpha = 0.5, beta = 3.0, transB = 1>(a, w, mean)  c = BatchNormalization(b, var, mean, beta, var)
+               b = Gemm<alpha = 0.5, beta = 3.0, transB = 1>(a, w, mean)
+               c = BatchNormalization(b, var, mean, beta, var)
                d = Relu(c)  e = MatMul(d, w)  f = Add(e, beta)  y = Div(f, var) }""",
             {"w": normal(6, 6), **NORM},
             {"Gemm": 2, "Relu": 1},

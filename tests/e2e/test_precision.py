@@ -3,6 +3,8 @@
 import numpy as np
 import onnx
 import pytest
+from onnx import TensorProto, numpy_helper
+
 from harness import (
     NEWEST,
     OLDEST,
@@ -14,7 +16,6 @@ from harness import (
     random_feed,
     save_model,
 )
-from onnx import TensorProto, numpy_helper
 
 HEAD = '<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]> g '
 
