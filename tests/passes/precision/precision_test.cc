@@ -93,7 +93,8 @@ TEST_CASE("int8 rounds each column to its own scale") {
   const TestRun run = RunPass("int8", Text(R"((float[n,2] x) => (float[n,2] y)
     <float[2,2] w = {32, 1, -10.2, -2}, float[2] b = {5, 6}> { p = MatMul(x, w)  y = Add(b, p) })"));
   CHECK_THAT(run.model, IsSameGraphAs(R"(<ir_version: 8, opset_import: ["" : 17, "com.microsoft" : 1]>
-    g (float[n,2] x) => (float[n,2] y) <int8[2,2] q = {64, 32, -20, -64}, float[2] s = {0.5, 0.03125}, float[2] b = {5, 6}> {
+    g (float[n,2] x) => (float[n,2] y)
+    <int8[2,2] q = {64, 32, -20, -64}, float[2] s = {0.5, 0.03125}, float[2] b = {5, 6}> {
       y = com.microsoft.DynamicQuantizeMatMul(x, q, s, "", b) })"));
 }
 
