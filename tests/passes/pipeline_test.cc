@@ -155,13 +155,13 @@ TEST_CASE("A version 1 pipeline still opens") {
     "passes": ["unify-dtypes", "simplify", {"pass": "fuse", "skip": ["attention"]},
                "downgrade-ir", {"pass": "reshard", "max_shard_size": "2GB"}]})",
                                       "p");
-  CHECK(pipeline.status().message() == "");
+  CHECK(pipeline.status() == absl::OkStatus());
 }
 
 TEST_CASE("Every preset opens, and names no files") {
   for (const std::string& name : PresetNames()) {
     const auto preset = LoadPipeline(name);
-    REQUIRE(preset.status().message() == "");
+    REQUIRE(preset.status() == absl::OkStatus());
     CHECK((preset->input.empty() && preset->output.empty() && !preset->description.empty()));
   }
   CHECK_THAT(std::string(LoadPipeline("gpt2.json").status().message()), ContainsSubstring("did you mean 'gpt2'?"));

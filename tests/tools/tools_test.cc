@@ -118,7 +118,7 @@ TEST_CASE("Verifying names a wrong pass and the first value that it spoils, and 
   CHECK(!fs::exists(folder / "out.onnx"));
 
   const absl::StatusOr<Report> report = run("right");
-  REQUIRE(report.status().message() == "");
+  REQUIRE(report.status() == absl::OkStatus());
   CHECK(report->verification->verdict == Verification::Verdict::kPassed);
   CHECK(fs::exists(folder / "out.onnx"));
 }
