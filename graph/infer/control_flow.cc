@@ -122,6 +122,7 @@ void InferBody(Inference& ctx, const Graph& body, Carried carried) {
   }
   for (int round = 1, changed = 1; changed > 0; ++round) {
     UpdateStaleFacts(body);
+    if (!widen) break;
     std::vector<Facts> widened;
     for (int index = 0; index < carried.count; ++index) {
       const Value& input = *body.inputs()[carried.first_input + index];

@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include "graph/infer/onnx_bridge.h"
 #include "graph/infer/rules.h"
 
 namespace ortopt {
@@ -192,6 +193,12 @@ void InferSplit(Inference& ctx) {
   }
 }
 
+// The specification ignores keepdims beside `split`, and ONNX Runtime does not.
+void InferSplitToSequence(Inference& ctx) {
+  InferWithOnnx(ctx);
+  if (ctx.has(1) && ctx.Int("keepdims", 1) == 0) ctx.out().container = WithoutShapes(ctx.out().container);
+}
+
 bool IsEmpty(const Shape& shape) { return std::ranges::count(shape, Dim(0)) > 0; }
 
 void ConcatContents(Inference& ctx, std::span<const int> slots, int axis) {
@@ -299,6 +306,7 @@ void AddIndexingRules(ShapeRules& rules) {
   rules.Add({"com.microsoft.GatherBlockQuantized"}, InferGatherBlockQuantized);
   rules.Add({"Slice"}, InferSlice);
   rules.Add({"Split"}, InferSplit);
+  rules.Add({"SplitToSequence"}, InferSplitToSequence);
   rules.Add({"Concat"}, InferConcat);
   rules.Add({"com.microsoft.QLinearConcat"}, InferQuantizedConcat);
   rules.Add({"TopK"}, InferTopK);

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/substitute.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/matchers/catch_matchers_string.hpp"
 #include "tests/support/run_pass.h"
@@ -184,8 +185,22 @@ TEST_CASE("Control flow gives the shapes that every path has") {
       {"float[2] h, float[A,2] x", R"(z, y = Scan(h, x) <num_scan_inputs = 1, scan_output_axes = [1],
          body = b (float[2] v, float[2] e) => (float[2] w, float[2] s) { w = Add(v, e) s = Neg(w) }>)",
        "float[2,A]"},
+      {"float[2,3] x", "s = SplitToSequence<keepdims = 0>(x, i1) y = SequenceAt(s, i0)", "float"},
       {"float[2,3] x", "s = SequenceConstruct(x, x) y = SequenceAt(s, i0)", "float[2,3]"},
   });
+}
+
+TEST_CASE("Deeply nested loops do not take exponential time") {
+  std::string body = "w0 = Concat<axis = 0>(v0, x)";
+  for (int level = 0; level < 24; ++level) {
+    body = absl::Substitute(
+        "w$1 = Loop(i3, yes, v$1) <body = b$0 (int64 n$0, bool c$0, float[] v$0) => (bool d$0, float[] w$0) { d$0 = "
+        "Not(c$0) $2 }>",
+        level, level + 1, body);
+  }
+  const auto model = Build("float[A] x", absl::StrCat("v24 = Neg(x) ", body, " y = Neg(w24)"));
+  CHECK(Find(*model, "y").dtype() == DType::kFloat);
+  CHECK(Audit(*model).ok());
 }
 
 TEST_CASE("Fused and quantized operators have shapes") {

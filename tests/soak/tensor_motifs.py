@@ -106,7 +106,7 @@ def clamps(g: Builder) -> Value:
 
 
 def casts(g: Builder) -> Value:
-    x = start = g.tensor()
+    x = start = g.tensor(exact=g.chance(0.7))
     for _ in range(g.choose(1, 2, 2, 3)):
         dtype = np.dtype(
             g.choose(start.dtype, start.dtype, np.float32, np.float64, np.float16, np.bool_, *INTEGERS[2:])
@@ -396,7 +396,7 @@ def constant_tensor(g: Builder) -> Value:
 
 
 TENSOR_MOTIFS = (
-    *[binary, moves, there_and_back, cut, reshape] * 2,
-    *[unary, clamps, casts, select, reduce, softmax, move, expand, gather, concat, parts, pad, from_sizes, twin],
+    *[binary, moves, there_and_back, cut, reshape, casts] * 2,
+    *[unary, clamps, select, reduce, softmax, move, expand, gather, concat, parts, pad, from_sizes, twin],
     *[constant_tensor, integer_chain, filled, index_rows, quantized],
 )
