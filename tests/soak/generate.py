@@ -73,7 +73,9 @@ def scan(g: Builder) -> Value:
     body = g.subgraph([state, row], lambda: [g.op("Tanh", g.op("Add", state, row)), _inner_work(g, row)])
     g.require(not any(node.op_type in ("Div", "Mod") for node in body.node))  # A later divisor could be 0.
     axes = g.choose(None, [g.axis(x.rank)])
-    return g.choose(*g.multi("Scan", 2, initial, x, body=body, num_scan_inputs=1, scan_output_axes=axes))
+    outputs = g.multi("Scan", 2, initial, x, body=body, num_scan_inputs=1, scan_output_axes=axes)
+    # If nothing reads a scanned output, ONNX Runtime up to 1.18 can spoil other values, in the source too.
+    return g.op("Add", outputs[0], g.op("ReduceMax", outputs[1], keepdims=0)) if g.chance(0.5) else outputs[1]
 
 
 def call(g: Builder) -> Value:

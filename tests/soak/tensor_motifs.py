@@ -169,13 +169,13 @@ def reshape(g: Builder, x: Value | None = None) -> Value:
     elif how == "split" and x.rank and x.is_fixed(at):
         factor = math.gcd(x.shape[at], g.choose(2, 3, 4))
         target[at : at + 1] = [factor, x.shape[at] // factor]
-    elif how == "shuffle":
+    elif how == "shuffle" and target:
         g.random.shuffle(target)
     elif how == "one" or not target:
         target.insert(at, 1)
     if g.chance(0.4):
         target[g.axis(len(target))] = -1
-    if g.chance(0.2):
+    if target and g.chance(0.2):
         target[0] = 0
     allow_zero, shape = g.choose(None, None, 1) if g.opset >= 14 else None, join(g, *target)
     g.keep_feeds(lambda feed: not (allow_zero and {0, -1} <= set(shape.arrays[feed])))  # ONNX forbids it.
