@@ -69,7 +69,7 @@ std::string FormatBytes(int64_t bytes) {
 
 std::string FormatCount(int64_t count) {
   std::string text = absl::StrCat(count);
-  for (int64_t at = std::ssize(text) - 3; at > (count < 0); at -= 3) text.insert(at, ",");
+  for (int64_t at = std::ssize(text) - 3; at > (count < 0); at -= 3) text.insert(at, 1, ',');
   return text;
 }
 
