@@ -61,9 +61,14 @@ DataFiles::DataFiles(const fs::path& model_path) : folder_(FolderOf(model_path))
   std::error_code error;  // A folder that cannot be resolved is empty, and allows nothing.
   const fs::path folder = fs::canonical(folder_, error);
   allowed_folders_ = {folder, fs::canonical(model_path, error).parent_path()};
-  // A Hugging Face cache has links in snapshots/<revision>/ to files in blobs/.
+  // A Hugging Face cache has links in <repository>/snapshots/<revision>/ to <repository>/blobs/, whose entries may
+  // link on to a blobs/ that all repositories share.
   for (fs::path above = folder.parent_path(); above.has_relative_path(); above = above.parent_path()) {
-    if (above.filename() == "snapshots") allowed_folders_.push_back(above.parent_path() / "blobs");
+    if (above.filename() != "snapshots") continue;
+    const fs::path repository = above.parent_path();
+    const fs::path shared = repository.parent_path() / "blobs";
+    allowed_folders_.push_back(repository / "blobs");
+    if (fs::exists(shared / ".huggingface-shared-blobs", error)) allowed_folders_.push_back(shared);
   }
 }
 

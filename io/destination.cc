@@ -30,6 +30,13 @@ bool IsMarkedFor(const fs::path& path, const std::string& model_name) {
          owner == model_name;
 }
 
+// Whether replacing the entry would lose bytes that we did not write.
+bool HoldsForeignData(const fs::path& path) {
+  struct stat status = {};
+  return lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) && status.st_size > 0 &&
+         lgetxattr(path.c_str(), kOwnerAttribute, nullptr, 0) < 0;
+}
+
 // Stops at the first error.
 std::vector<fs::path> ListFolder(const fs::path& folder) {
   std::vector<fs::path> paths;
@@ -126,6 +133,7 @@ absl::Status Destination::Open(std::span<const ModelFile> sources) {
   for (const ModelFile& source : sources) {
     if (!in_place || !Contains(old_data_, source.path)) AddFile(source.path, needed_by_others_);
   }
+  for (const fs::path& run : ListFolder(folder_ / staging_name_)) AddDataOf(run / "model", left_by_killed_run_);
   ClearStaging(old_data_);
   // Only those who may read the old model may look at what is staged.
   const mode_t readers = old_mode_.value_or(0777) & (S_IRGRP | S_IROTH);
@@ -219,12 +227,15 @@ std::vector<std::string> Destination::NameDataFiles(std::span<const std::string>
         attempt == 0 ? absl::StrCat(name_, "_data") : absl::StrCat(name_, ".", attempt, ".onnx_data");
     std::vector<std::string> names;
     for (const std::string& suffix : suffixes) names.push_back(stem + suffix);
-    const auto is_taken = [&](const std::string& name) {
-      std::error_code error;
-      return IsNeededByOthers(folder_ / name) || fs::is_directory(fs::symlink_status(folder_ / name, error));
-    };
-    if (std::ranges::none_of(names, is_taken)) return names;
+    if (std::ranges::all_of(names, [&](const std::string& name) { return MayReplace(folder_ / name); })) return names;
   }
+}
+
+// A file that the old output does not use may be the only copy of the weights of a model that was moved elsewhere.
+bool Destination::MayReplace(const fs::path& path) {
+  std::error_code error;
+  if (IsNeededByOthers(path) || fs::is_directory(fs::symlink_status(path, error))) return false;
+  return Contains(old_data_, path) || Contains(left_by_killed_run_, path) || !HoldsForeignData(path);
 }
 
 bool Destination::NeedsInterimModel(std::span<const std::string> data_names) const {

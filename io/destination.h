@@ -32,7 +32,7 @@ class Destination {
   // Creates the folders and locks the output against other writers.
   absl::Status Open(std::span<const ModelFile> sources);
 
-  // "model.onnx_data" with each suffix, unless another model needs a file of such a name.
+  // "model.onnx_data" with each suffix, unless a file of such a name is someone else's.
   std::vector<std::string> NameDataFiles(std::span<const std::string> suffixes);
   bool NeedsInterimModel(std::span<const std::string> data_names) const;
 
@@ -60,6 +60,7 @@ class Destination {
   absl::Status CreateFolders();
   absl::Status Lock();
   bool IsNeededByOthers(const std::filesystem::path& path);
+  bool MayReplace(const std::filesystem::path& path);
   void ClearStaging(const FileIds& keep);
 
   absl::Status Prepare(const std::filesystem::path& staged) const;
@@ -76,6 +77,7 @@ class Destination {
   Descriptor lock_;
   std::optional<mode_t> old_mode_;  // Set if there is an old model.
   FileIds old_data_;
+  FileIds left_by_killed_run_;  // What a staged model names, since not every file system keeps our mark.
   FileIds needed_by_others_;
   bool interrupted_before_ = false;  // The staging folder was there already.
   bool scanned_neighbours_ = false;

@@ -110,8 +110,20 @@ def test_a_second_run_gives_the_same_files(tmp_path):
     copy(source, result)
     assert contents(result.parent) == first
     result.unlink()
+    ours = "user.ortopt.model" in os.listxattr(result.parent / SHARDS[0])  # Not every file system keeps the mark.
     copy(source, result)
-    assert contents(result.parent) == first
+    assert (contents(result.parent) == first) == ours
+
+
+def test_data_whose_model_was_moved_away_is_kept(tmp_path):
+    source, result = set_up(tmp_path, "existing")
+    result.rename(tmp_path / "elsewhere.onnx")
+    theirs = contents(result.parent)
+    for _ in range(2):
+        copy(source, result)
+        assert computes(result, NEW)
+        assert theirs.items() <= contents(result.parent).items()
+        assert len(contents(result.parent)) == 5
 
 
 def test_only_our_own_stale_files_are_deleted(tmp_path):

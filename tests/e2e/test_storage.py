@@ -171,6 +171,21 @@ def test_a_hugging_face_cache_is_read_and_never_written(tmp_path):
     assert list(contents(snapshot)) == ["m.onnx", "m.onnx_data"]
 
 
+def test_blobs_that_a_caches_repositories_share_are_read(tmp_path):
+    shared, repository = tmp_path / "blobs", tmp_path / "models--someone--tiny"
+    source = save_weights(repository / "snapshots" / "0123abc" / "m.onnx", WEIGHTS, ["m.onnx_data"])
+    (repository / "blobs").mkdir()
+    for prefix, path in zip(["0a", "f3"], list(source.parent.iterdir()), strict=True):
+        (shared / prefix).mkdir(parents=True)
+        path.rename(shared / prefix / "hash")
+        (repository / "blobs" / prefix).symlink_to(f"../../blobs/{prefix}/hash")
+        path.symlink_to(f"../../blobs/{prefix}")
+    assert "outside the model's folder" in copy(source, tmp_path / "r.onnx", status=1).stderr
+    (shared / ".huggingface-shared-blobs").write_text("1")
+    copy(source, tmp_path / "r.onnx")
+    assert_computes(tmp_path / "r.onnx")
+
+
 def test_all_unusable_data_files_are_listed(tmp_path):
     source = save_weights(tmp_path / "m.onnx", make_weights([300, 300, 300, 4, 300, 300]), list("abcdef"))
     (tmp_path / "a").unlink()
