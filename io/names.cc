@@ -9,12 +9,15 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "graph/opaque.h"
 
 namespace ortopt {
 namespace {
 
 // For a model of other domains alone that comes to need an Identity.
 constexpr int64_t kIdentityOpset = 13;
+constexpr int64_t kFirstOpsetWithSequences = 11;
+constexpr int64_t kFirstOpsetWithSequenceIdentity = 14;
 
 // Names are claimed first and made up afterwards, so that a new name never takes one that is in use.
 class NameTable {
@@ -47,10 +50,26 @@ bool CanBeOutput(const Value& value, const Graph& graph, const OutputPort& port,
   return value.initializer() && value.initializer()->dtype() > DType::kBfloat16;
 }
 
+Value* Append(Graph& graph, std::string_view op, const std::vector<Value*>& inputs, Attributes attributes = {}) {
+  return graph.AddNode(graph.sink(), graph.model().FindOp(op), inputs, std::move(attributes)).output();
+}
+
+// Where Identity takes no sequence, an element is appended and erased again.
+Value* AppendCopy(Graph& graph, Value* value) {
+  const int64_t opset = graph.model().opset();
+  const std::vector<DType> dtypes = PartsOfType(value->facts().container).dtypes;
+  if (dtypes.size() != 1 || opset < kFirstOpsetWithSequences || opset >= kFirstOpsetWithSequenceIdentity) {
+    return Append(graph, "Identity", {value});
+  }
+  Value* element =
+      Append(graph, "Cast", {Append(graph, "SequenceLength", {value})}, {{"to", static_cast<int64_t>(dtypes.front())}});
+  return Append(graph, "SequenceErase", {Append(graph, "SequenceInsert", {value, element})});
+}
+
 Value& AppendIdentity(Graph& graph, Value* value) {
   Model& model = graph.model();
   if (model.opset() == 0) model.SetOpset("", kIdentityOpset);
-  Value& copy = *graph.AddNode(graph.sink(), model.FindOp("Identity"), std::span(&value, 1)).output();
+  Value& copy = *AppendCopy(graph, value);
   Facts facts = value->facts();
   facts.constant = nullptr;
   copy.SetFacts(std::move(facts));

@@ -25,6 +25,7 @@ using enum OpsetChange::Direction;
 
 // The IR understands no opset below this, so older nodes reach it in one step.
 constexpr int64_t kFirstUnderstood = 7;
+constexpr int64_t kFirstWithoutExperiments = 10;
 // libonnx may end before this. opset_changes.cc knows what changed up to here.
 constexpr int64_t kNewestSource = 29;
 // Each step takes a few rounds. The cap stops lowerings that undo each other.
@@ -224,6 +225,9 @@ class Converter {
 
   absl::Status Prepare(Node& node) {
     if (node.stale()) InferNode(node).IgnoreError();
+    // ONNX infers this one through a body that cannot read the default.
+    if (node.Is("MeanVarianceNormalization") && node.GetInts("axes"))
+      node.SetAttribute({"axes", *node.GetInts("axes")});
     const auto [before, after] = SignaturesOf(node.op());
     const bool beyond_known = from_ > NewestKnownOpset();
     if (beyond_known && !node.understood()) return Unsupported("it is not known at opset ", to_, " in this form");
@@ -270,6 +274,9 @@ class Converter {
   }
 
   absl::Status Adapt(Node& node) {
+    if (const Lowering lowering = FindExperimentalLowering(node); lowering && to_ >= kFirstWithoutExperiments) {
+      return Count(node), builder_.Lower(node, lowering).status();
+    }
     const auto [before, after] = SignaturesOf(node.op());
     if (!before || (before == after && from_ <= NewestKnownOpset())) return absl::OkStatus();
     ABSL_RETURN_IF_ERROR(

@@ -13,6 +13,7 @@
 #include "passes/repair/convert_opset.h"
 #include "passes/repair/downgrade_ir.h"
 #include "passes/repair/lowerings.h"
+#include "passes/repair/opset_changes.h"
 #include "passes/repair/unify_dtypes.h"
 #include "passes/runtime/kernels.h"
 
@@ -61,8 +62,13 @@ int64_t NewestOpsetWithKernels(const Model& model, const Target& target) {
 absl::Status FitOpset(Model& model, PassContext& context) {
   const Target& target = context.target;
   if (target.standard_only()) {
-    // The lowerings need Range and the like.
-    const bool too_old = model.opset() < ConvertOpset::kOldest && NeedsOnnxRuntime(model);
+    // The lowerings need Range and the like. An experimental operator is spelled out on the way, or is standard there.
+    const auto is_experimental = [](const Node& node) {
+      const Op& op = node.op();
+      return FindExperimentalLowering(node) || (op.name == "ThresholdedRelu" && !op.signature);
+    };
+    const bool too_old =
+        model.opset() < ConvertOpset::kOldest && (NeedsOnnxRuntime(model) || AnyNode(model.graph(), is_experimental));
     return too_old ? ConvertOpset::Run(model, {ConvertOpset::kOldest}, context) : absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(ConvertOpset::Run(model, {}, context));
@@ -129,8 +135,8 @@ class NodeFitter {
     ABSL_RETURN_IF_ERROR(CheckUnderstood(node));
     if (!target_.standard_only()) {
       const Obstacle::Kind kind = WorstObstacle(node, target_.runtimes())->kind;
-      // Unasked, we change neither what a model computes, nor one that is meant for another provider.
-      if (target_.is_auto() && kind != Obstacle::Kind::kFails) return Unsupported("no target is named");
+      // Unasked, we leave alone what may be meant for another provider.
+      if (target_.is_auto() && kind < Obstacle::Kind::kFails) return Unsupported("no target is named");
       if (Mend(node, kind)) return ++report_.applied[absl::StrCat("adapt-", node.op().type)], absl::OkStatus();
     }
     ABSL_RETURN_IF_ERROR(SpellOut(node, builder_));
@@ -182,7 +188,7 @@ absl::Status RefuseTypeMismatch(const Model& model) {
     const std::optional<std::string> mismatch = node.defective ? DescribeTypeMismatch(node) : std::nullopt;
     if (!mismatch) return;
     status.Update(Unsupported(node.Describe(), ": ", *mismatch, ", which its operator does not allow. Run '",
-                              UnifyDtypes::kName, "' first"));
+                              UnifyDtypes::kName, "' first, with \"narrow\": true if no type holds both"));
   });
   return status;
 }
@@ -204,7 +210,7 @@ std::optional<std::string> WhyItWillNotRun(const Node& node, const Target& targe
 }
 
 // Under `auto` the model already runs where it did, or needs what a pass that the user named made it need. So only
-// what fails even on the newest release is mended, and nothing is refused.
+// what fails or is wrong even on the newest release is mended, and nothing is refused.
 absl::Status FitTarget::Run(Model& model, const Options&, PassContext& context) {
   const Target target = context.target.Raised();
   PassContext raised{target, context.report};

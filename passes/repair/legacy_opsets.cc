@@ -1,8 +1,12 @@
-// Operators of the opsets below 7, when broadcasting and test mode were attributes.
+// Operators of the opsets below 7, when broadcasting and test mode were attributes, and the experimental ones that
+// ONNX Runtime runs up to opset 9.
+#include <algorithm>
+#include <array>
 #include <numeric>
 #include <string>
 
 #include "absl/strings/ascii.h"
+#include "passes/repair/lowerings.h"
 #include "passes/repair/opset_changes.h"
 
 namespace ortopt {
@@ -21,7 +25,68 @@ Lowered AlignOperand(Node& node, Builder& b, int64_t axis) {
   return Values();
 }
 
+// The experimental operators have no signatures, so their defaults are written here. Only float has kernels.
+Value* Factor(const Node& node, Builder& b, std::string_view name, float otherwise) {
+  const auto* number = Written<float>(node, name);
+  return b.Scalar(DType::kFloat, number ? *number : otherwise);
+}
+
+Lowered LowerAffine(Node& node, Builder& b) {
+  Value* scaled = b.Mul(node.input(0), Factor(node, b, "alpha", 1));
+  return Values{b.Add(scaled, Factor(node, b, "beta", 0))};
+}
+
+Lowered LowerScale(Node& node, Builder& b) { return Values{b.Mul(node.input(0), Factor(node, b, "scale", 1))}; }
+
+Lowered LowerImageScaler(Node& node, Builder& b) {
+  Value* scaled = b.Mul(node.input(0), Factor(node, b, "scale", 1));
+  const auto* bias = Written<std::vector<float>>(node, "bias");
+  if (!bias || bias->empty()) return Values{scaled};
+  const std::vector<double> numbers(bias->begin(), bias->end());
+  return Values{b.Add(scaled, b.Constant(TensorFromDoubles(DType::kFloat, {std::ssize(numbers), 1, 1}, numbers)))};
+}
+
+// alpha * f(beta * x)
+Lowered LowerScaledActivation(Node& node, Builder& b) {
+  Value* inner = b.Mul(node.input(0), Factor(node, b, "beta", 1));
+  Value* activated = b.Op(node.op().type == "ScaledTanh" ? "Tanh" : "Softplus", {inner});
+  return Values{b.Mul(activated, Factor(node, b, "alpha", 1))};
+}
+
+// `border` is left, top, right and bottom. `scale` is a height and a width, and overrides the last two.
+Lowered LowerCrop(Node& node, Builder& b) {
+  const Ints* border = Written<Ints>(node, "border");
+  const Ints* size = Written<Ints>(node, "scale");
+  if (!border || border->size() != 4 || (size && size->size() != 2)) return Unsupported("its border or scale is wrong");
+  Value* x = node.input(0);
+  for (const int axis : {0, 1}) {
+    const int64_t start = (*border)[1 - axis];
+    const int64_t margin = (*border)[3 - axis];
+    x = b.Slice(x, 2 + axis, start, size ? start + (*size)[axis] : margin > 0 ? -margin : Builder::kEnd);
+  }
+  return Values{x};
+}
+
+Lowered LowerDynamicSlice(Node& node, Builder& b) {
+  return Values{b.Op("Slice", {node.inputs().begin(), node.inputs().end()})};
+}
+
+constexpr auto kExperimental = std::to_array<NamedLowering>({
+    {"Affine", LowerAffine},
+    {"Crop", LowerCrop},
+    {"DynamicSlice", LowerDynamicSlice},
+    {"ImageScaler", LowerImageScaler},
+    {"ParametricSoftplus", LowerScaledActivation},
+    {"Scale", LowerScale},
+    {"ScaledTanh", LowerScaledActivation},
+});
+
 }  // namespace
+
+Lowering FindExperimentalLowering(const Node& node) {
+  const auto* found = std::ranges::find(kExperimental, node.op().name, &NamedLowering::op);
+  return found != kExperimental.end() && node.input(0) ? found->lower : nullptr;
+}
 
 Lowered AdaptLegacyNode(Node& node, Builder& b, int64_t from) {
   const std::string& op = node.op().name;

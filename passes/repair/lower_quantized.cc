@@ -105,6 +105,16 @@ absl::Status AddEmptyBlock(Builder& b, const NBits& layout, Values& inputs, Attr
   return absl::OkStatus();
 }
 
+// GPTQ writes a g_idx even where it did not reorder the rows.
+bool IsInBlockOrder(const Value& group_index, const NBits& layout) {
+  const std::optional<Ints> blocks = group_index.constant() ? ReadInts(*group_index.constant()) : std::nullopt;
+  if (!blocks || std::ssize(*blocks) < layout.k) return false;
+  for (int64_t row = 0; row < layout.k; ++row) {
+    if ((*blocks)[row] != row / layout.block_size) return false;
+  }
+  return true;
+}
+
 Lowered LowerGatherBlockQuantized(Node& node, Builder& b) {
   const int rank = node.input(0)->rank().value_or(0);
   const std::optional<int> gather_axis = NormalizeAxis(node.GetInt("gather_axis").value_or(0), rank);
@@ -221,6 +231,7 @@ Lowered MendMatMulNBits(Node& node, Builder& b, const Runtimes& runtimes) {
 
   std::erase_if(attributes, [](const Attribute& each) { return each.name == "weight_prepacked"; });
   Value* bias = std::exchange(inputs[5], nullptr);
+  if (inputs[4] && IsInBlockOrder(*inputs[4], layout)) inputs[4] = nullptr;
   const bool packed = inputs[3] && inputs[3]->dtype() == DType::kUint8;
   if (packed && inputs[4]) inputs[3] = b.CastLike(ZeroPoints(b, node, layout), inputs[0]);
   Value* result = b.Op(node.op().name, inputs, attributes);
@@ -229,7 +240,7 @@ Lowered MendMatMulNBits(Node& node, Builder& b, const Runtimes& runtimes) {
   // The accuracy level only permits a kernel to lose precision.
   std::erase_if(attributes, [](const Attribute& each) { return each.name == "accuracy_level"; });
   result = b.Op(node.op().name, inputs, attributes);
-  if (!suits(result) && packed && layout.blocks() % 2 == 1) {
+  if (!suits(result) && packed && !inputs[4] && layout.blocks() % 2 == 1) {
     ABSL_RETURN_IF_ERROR(AddEmptyBlock(b, layout, inputs, attributes));
     result = b.Op(node.op().name, inputs, attributes);
   }

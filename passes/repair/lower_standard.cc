@@ -98,7 +98,10 @@ bool IsIndifferentToWidth(const Node& node) {
   const std::string& type = node.op().type;
   const bool reads_bits = type.starts_with("Cast") || type == "BitCast" || type == "BitShift" ||
                           type.starts_with("Q") || type.starts_with("Dequantize");
-  return node.understood() && node.op().traits.pure && !reads_bits;
+  // Cast takes no sequence or optional.
+  const auto is_container = [](const Value* value) { return value && !value->facts().container.empty(); };
+  return node.understood() && node.op().traits.pure && !reads_bits &&
+         std::ranges::none_of(node.inputs(), is_container) && std::ranges::none_of(node.outputs(), is_container);
 }
 
 Lowered CopyInType(Node& node, Builder& b, DType from, DType to, absl::FunctionRef<bool(const Node&)> suits) {

@@ -290,6 +290,46 @@ Lowered DropUnitDilations(Node& node, Builder&) {
   return Kept();
 }
 
+// From opset 22, ceil_mode adds no window that starts in the padding, and an average does not count what lies beyond
+// the padding. Older runtimes do both. More padding at the end gives the same windows without ceil_mode.
+Lowered PoolWithoutCeilMode(Node& node, Builder& b) {
+  if (node.GetInt("ceil_mode") == 0 || node.GetString("auto_pad").starts_with("SAME")) return Kept();
+  const Ints kernel = node.GetInts("kernel_shape").value_or(Ints());
+  const size_t count = kernel.size();
+  const Ints strides = node.GetInts("strides").value_or(Ints(count, 1));
+  const Ints dilations = node.GetInts("dilations").value_or(Ints(count, 1));
+  Ints pads = node.GetInts("pads").value_or(Ints(2 * count, 0));
+  if (strides.size() != count || dilations.size() != count || pads.size() != 2 * count) return Kept();
+
+  const bool counts_padding = node.GetInt("count_include_pad") > 0;
+  bool differs = counts_padding;
+  Ints counted(2 * (count + 2), 0);  // As Pad takes them.
+  for (size_t axis = 0; axis < count; ++axis) {
+    int64_t& end = pads[count + axis];
+    const int64_t extent = (kernel[axis] - 1) * dilations[axis] + 1;
+    const int64_t new_end = std::min(end + strides[axis], extent) - 1;
+    differs |= end + strides[axis] > extent;
+    if (counts_padding) {
+      counted[2 + axis] = std::exchange(pads[axis], 0);
+      counted[count + 4 + axis] = end;
+    }
+    end = new_end - counted[count + 4 + axis];
+  }
+  if (!differs) return Kept();
+  if (!std::ranges::equal(std::span(pads).last(count), kernel, std::less())) {
+    return Unsupported("it has both ceil_mode and dilations");
+  }
+  Value* x = node.input(0);
+  if (std::ranges::any_of(counted, std::identity())) x = b.Op("Pad", {x}, {{"pads", counted}});
+  Attributes attributes = node.attributes();
+  std::erase_if(attributes, [](const Attribute& each) {
+    return each.name == "ceil_mode" || each.name == "count_include_pad" || each.name == "auto_pad" ||
+           each.name == "pads";
+  });
+  attributes.push_back({"pads", pads});
+  return b.Op(node.op().name, {x}, attributes, static_cast<int>(node.outputs().size()));
+}
+
 // These apply only to float8 types, which the older opset refuses anyway.
 Lowered DropSaturate(Node& node, Builder&) { return node.RemoveAttribute("saturate"), Kept(); }
 Lowered DropRoundMode(Node& node, Builder&) { return node.RemoveAttribute("round_mode"), Kept(); }
@@ -412,6 +452,9 @@ constexpr auto kChanges = std::to_array<OpsetChange>({
     {"DequantizeLinear", 21, kDown, LowerBlockedQuantization},
     {"GroupNormalization", 21, kDown, SpellOutNode},
     {"QuantizeLinear", 21, kDown, LowerBlockedQuantization},
+    {"AveragePool", 22, kDown, PoolWithoutCeilMode},
+    {"LpPool", 22, kDown, PoolWithoutCeilMode},
+    {"MaxPool", 22, kDown, PoolWithoutCeilMode},
     {"DequantizeLinear", 23, kDown, DequantizeThenCast},
     {"Attention", 24, kDown, SpellOutMaskedAttention},
     {"Cast", 24, kDown, DropRoundMode},

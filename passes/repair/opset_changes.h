@@ -27,6 +27,9 @@ const OpsetChange* FindOpsetChange(std::string_view op, int64_t version, OpsetCh
 // The `adapt` step for every operator that comes to opset 7 from below.
 Lowered AdaptLegacyNode(Node& node, Builder& b, int64_t from);
 
+// Null unless the operator is an experimental one, such as ImageScaler. The lowering needs opset 10 or later.
+Lowering FindExperimentalLowering(const Node& node);
+
 // The attribute as the node has it, with no default.
 template <typename T>
 const T* Written(const Node& node, std::string_view name) {

@@ -14,6 +14,7 @@
 #include "graph/infer.h"
 #include "graph/tensor_ops.h"
 #include "passes/dead_code.h"
+#include "passes/repair/downgrade_ir.h"
 
 namespace ortopt {
 namespace {
@@ -73,6 +74,13 @@ bool HoldsExactly(const Value& value, DType dtype) {
 
 bool IsNumber(DType dtype) { return IsFloat(dtype) || IsInteger(dtype); }
 
+// A function's body has the types of the call that was inferred last.
+bool HasMismatch(const Function& function) {
+  bool found = false;
+  ForEachNode(*function.body, [&](const Node& node) { found = found || !FindBrokenGroups(node).empty(); });
+  return found;
+}
+
 class Unifier {
  public:
   Unifier(Model& model, bool narrow, PassReport& report) : model_(model), narrow_(narrow), report_(report) {}
@@ -80,17 +88,35 @@ class Unifier {
   void Sweep(Graph& graph) {
     for (Node& node : graph.nodes()) {
       if (node.stale()) InferNode(node).IgnoreError();
-      if (!node.known()) continue;
+      if (!node.known()) {
+        CheckCall(node);
+        continue;
+      }
       bool repaired = false;
       for (const Group& group : FindBrokenGroups(node)) repaired |= Unify(node, group);
-      if (!node.Subgraphs().empty()) SweepSubgraphs(node);
+      if (!node.Subgraphs().empty()) repaired |= SweepSubgraphs(node);
       if (node.stale()) InferNode(node).IgnoreError();
       if (repaired || !provisional_.empty()) MarkOutputs(node, repaired);
     }
     for (int slot = 0; slot < std::ssize(graph.outputs()); ++slot) FitOutput(graph, slot);
   }
 
+  bool needs_inlining() const { return needs_inlining_ || std::ranges::any_of(model_.functions, HasMismatch); }
+
  private:
+  // One body serves calls of any types, so a mismatch in it is mended only once it is inlined.
+  void CheckCall(Node& call) {
+    if (needs_inlining_) return;
+    const auto callee = std::ranges::find_if(model_.functions, [&](const Function& function) {
+      const Op& op = call.op();
+      return function.name == op.type && function.domain == op.domain && function.overload == op.overload;
+    });
+    if (callee == model_.functions.end()) return;
+    InferNode(call).IgnoreError();
+    needs_inlining_ = HasMismatch(*callee) ||
+                      std::ranges::any_of(call.inputs(), [&](const Value* input) { return IsProvisional(input); });
+  }
+
   bool IsProvisional(const Value* value) const { return provisional_.contains(value); }
 
   void MarkOutputs(const Node& node, bool repaired) {
@@ -218,7 +244,8 @@ class Unifier {
     Settle(graph.sink(), slot, declared);
   }
 
-  void SweepSubgraphs(Node& node) {
+  // Returns whether a body's output has another type than it was declared with.
+  bool SweepSubgraphs(Node& node) {
     const auto bodies = node.Subgraphs();
     const bool is_loop = node.op().name == "Loop";
     const bool has_state = is_loop || (node.op().name == "Scan" && node.op().signature->since_version > 8);
@@ -232,9 +259,32 @@ class Unifier {
     // What a body carries to its next iteration keeps its type.
     const int64_t carried = std::ssize(parameters) - (is_loop ? 0 : node.GetInt("num_scan_inputs").value_or(0));
     for (int slot = is_loop ? 2 : 0; slot < std::min(carried, std::ssize(parameters)); ++slot) {
-      Settle(bodies[0]->sink(), is_loop ? slot - 1 : slot, parameters[slot]->dtype());
+      Node& sink = bodies[0]->sink();
+      const int next = is_loop ? slot - 1 : slot;
+      const DType dtype = parameters[slot]->dtype();
+      if (sink.input(next) && IsFloat(sink.input(next)->dtype()) && IsFloat(dtype)) Convert(sink, next, dtype);
+      Settle(sink, next, dtype);
     }
     if (node.op().name == "If" && bodies.size() == 2) AgreeOnOutputs(bodies[0]->sink(), bodies[1]->sink());
+    bool corrected = false;
+    for (Graph* body : bodies) corrected |= CorrectDeclaredOutputs(*body);
+    return corrected;
+  }
+
+  // Runtimes hold a body to its declared types, which nothing outside the model sees.
+  bool CorrectDeclaredOutputs(Graph& body) {
+    bool corrected = false;
+    for (int slot = 0; slot < std::ssize(body.outputs()); ++slot) {
+      OutputPort& port = body.output_ports[slot];
+      const DType actual = body.outputs()[slot]->dtype();
+      if (port.declared.dtype == actual || !IsNumber(port.declared.dtype) || !IsNumber(actual)) continue;
+      report_.notes.push_back(absl::StrCat("declared the output '", port.name, "' of graph '", body.name, "' as ",
+                                           Name(actual), ", not ", Name(port.declared.dtype)));
+      port.declared.dtype = actual;
+      body.sink().SetInput(slot, body.outputs()[slot]);  // Records the edit.
+      corrected = true;
+    }
+    return corrected;
   }
 
   void AgreeOnOutputs(Node& first, Node& second) {
@@ -251,6 +301,7 @@ class Unifier {
 
   Model& model_;
   bool narrow_;
+  bool needs_inlining_ = false;
   PassReport& report_;
   absl::flat_hash_set<const Value*> provisional_;
   // A Cast serves the graph that it is in. A converted constant serves all.
@@ -278,7 +329,13 @@ void UnifyDtypes::Options::Describe(OptionTable<Options>& table) {
 
 absl::Status UnifyDtypes::Run(Model& model, const Options& options, PassContext& context) {
   const int64_t revision = model.revision();
-  Unifier(model, options.narrow, context.report).Sweep(model.graph());
+  Unifier unifier(model, options.narrow, context.report);
+  unifier.Sweep(model.graph());
+  if (unifier.needs_inlining()) {
+    const absl::Status inlined = InlineAllFunctions(model, context.report);
+    if (!inlined.ok()) context.report.notes.emplace_back(inlined.message());
+    unifier.Sweep(model.graph());
+  }
   if (model.revision() == revision) {
     CorrectValueInfo(model, context.report);  // After an edit, all of it is written afresh anyway.
     return absl::OkStatus();

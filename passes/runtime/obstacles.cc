@@ -183,6 +183,10 @@ void CheckMatMulNBits(const Node& node, Findings& found) {
   if (packed && (node.GetInt("K").value_or(0) - 1) / block_size % 2 == 0) {
     found.Add(kWrong, Releases::Before(17), "packs MatMulNBits' zero points differently for an odd number of blocks");
   }
+  if (found.cpu() && bits != 4 && (node.FindInput("g_idx") || (zero_points && !packed))) {
+    found.Add(kFails, bits == 2 ? Releases::Before(27) : kAll,
+              absl::StrCat("has no g_idx or float zero points in MatMulNBits of ", bits, " bits"));
+  }
   if (packed && node.FindInput("g_idx")) found.Add(kWrong, kAll, "ignores packed zero points beside g_idx");
   if (int8_activations && node.input(0)->dtype() == DType::kFloat16) {
     found.Add(kWrong, Releases::Between(19, 19), "is wrong for float16 MatMulNBits at accuracy level 4");
@@ -194,10 +198,17 @@ void CheckRecurrence(const Node& node, Findings& found) {
   if (node.GetInt("layout") > 0) found.Add(kFails, kAll, "rejects a recurrent operator with layout 1");
 }
 
+void CheckDft(const Node& node, Findings& found) {
+  if (node.GetInt("inverse") > 0 && node.GetInt("onesided") > 0) {
+    found.Add(kFails, Releases::Before(25), "has no inverse of a one-sided DFT");
+  }
+}
+
 using Check = void (*)(const Node&, Findings&);
 
 Check CheckFor(const Op& op) {
   static const auto& checks = *new absl::flat_hash_map<std::string_view, Check>{
+      {"DFT", CheckDft},
       {"GRU", CheckRecurrence},
       {"Gelu", CheckGelu},
       {"LSTM", CheckRecurrence},

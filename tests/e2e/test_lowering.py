@@ -1,5 +1,7 @@
 """Each of ONNX Runtime's own operators, spelled out in standard ones, gives what its kernel gives."""
 
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -182,15 +184,84 @@ def test_form_that_the_oldest_release_gets_wrong_is_fitted(tmp_path, name, stays
     assert_same_outputs(source, result, [feed])
 
 
-def test_packed_zero_points_beside_a_group_index_are_unpacked(tmp_path):
+@pytest.mark.parametrize("target", ["auto", "ort"])
+def test_packed_zero_points_beside_a_group_index_are_unpacked(tmp_path, target):
     node, operands = CASES["nbits-order"]
     codes = ints(4, 2, high=16)
     (tmp_path / "reference").mkdir()
     reference, feed = build(tmp_path / "reference", node, operands | {"z": codes.ravel().astype(np.float32)}, 17)
     source, _ = build(tmp_path, node, operands | {"z": codes[:, 0] | codes[:, 1] << 4}, 17)
-    result = optimize(source, "--target", "ort", passes=["fit-target"])
+    result = optimize(source, "--target", target)
     assert "MatMul" not in count_operators(result)
     assert_same_outputs(reference, result, [feed], runtimes=[NEWEST])
+
+
+@pytest.mark.parametrize(("bits", "target"), [(4, "auto"), (4, "ort-1.16"), (8, "auto")])
+def test_a_group_index_in_block_order_is_dropped(tmp_path, bits, target):
+    node, operands = nbits(32, bits, z=ints(bits))
+    reference, feed = build(tmp_path, f"{node}(x, w, s, z)", operands, 17)
+    model = onnx.load(reference)
+    model.graph.node[0].input.append("g")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.arange(32, dtype=np.int32) // 16, "g"))
+    onnx.save(model, tmp_path / "indexed.onnx")
+    result = optimize(tmp_path / "indexed.onnx", "--target", target)
+    assert [len(node.input) for node in onnx.load(result).graph.node] == [4]
+    assert_same_outputs(reference, result, [feed], runtimes=[NEWEST if target == "auto" else OLDEST])
+
+
+def test_8_bits_with_a_group_index_are_spelled_out(tmp_path):
+    weights = {"w": ints(4, 2, 16), "s": normal(4, 2) / 256, "g": ints(32, high=2, dtype=np.int32)}
+    text = """<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]> g (float[n,32] x) => (float[n,4] y) {
+        y = com.microsoft.MatMulNBits<K=32, N=4, bits=8, block_size=16>(x, w, s, "", g) }"""
+    x, matrix = normal(2, 32), (weights["w"].reshape(4, 32) - np.float32(128)) * weights["s"][:, weights["g"]]
+    assert_close(NEWEST.run(optimize(save_model(tmp_path, text, weights)), {"x": x}), {"y": x @ matrix.T})
+
+
+def erf_gelu(x):
+    return x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))
+
+
+def tanh_gelu(x):
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def group_norm_and_swish(x, s, b):
+    groups = x.reshape(B, -1, 2, 2)
+    centred = groups - groups.mean((1, 3), keepdims=True)
+    y = (centred / np.sqrt(groups.var((1, 3), keepdims=True) + 0.1)).reshape(x.shape) * s + b
+    return y / (1 + np.exp(-y))
+
+
+def channels_last_conv(x, w, b):
+    return np.einsum("nhwcij,mijc->nhwm", np.lib.stride_tricks.sliding_window_view(x, w.shape[1:3], (1, 2)), w) + b
+
+
+PIXELS = normal(B, 3, 5, 4)
+
+# These are CUDA's operators, so numpy gives the values.
+FORMULAS = {
+    "GemmFastGelu": (lambda x, w, b: tanh_gelu(x @ w + b), {"x": X, "w": normal(H * D, 4), "b": normal(4)}),
+    "BiasAdd": (lambda x, b, k: x + b + k, {"x": X, "b": VECTOR, "k": KV["k"]}),
+    "BiasSplitGelu": (lambda x, b: (x + b)[..., :D] * erf_gelu((x + b)[..., D:]), {"x": X, "b": VECTOR}),
+    "GroupNorm<groups=2, activation=1, epsilon=0.1>": (
+        group_norm_and_swish,
+        {"x": PIXELS, "s": normal(4), "b": normal(4, seed=1)},
+    ),
+    "NhwcConv": (channels_last_conv, {"x": PIXELS, "w": normal(6, 2, 3, 4), "b": normal(6)}),
+}
+
+
+@pytest.mark.parametrize("op", FORMULAS)
+def test_operator_without_a_cpu_kernel_follows_its_formula(tmp_path, op):
+    formula, operands = FORMULAS[op]
+    x, expected = operands["x"], formula(**operands).astype(np.float32)
+    text = f"""<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
+        g (float{list(x.shape)} x) => (float{list(expected.shape)} y) {{
+          y = com.microsoft.{op}({", ".join(operands)}) }}"""
+    source = save_model(tmp_path, text, {name: value for name, value in operands.items() if name != "x"})
+    result = optimize(source, "--target", "onnx")
+    onnx.checker.check_model(result, full_check=True)
+    assert_close(OLDEST.run(result, {"x": x}), {"y": expected})
 
 
 def test_attention_gets_the_bias_without_which_it_crashes(tmp_path):

@@ -133,6 +133,37 @@ def test_widening_keeps_activations_that_float16_cannot_hold(tmp_path):
     assert_same_outputs(reference, result, [{"x": normal(2, 32) * 1e6}], atol=100)
 
 
+NBITS = "com.microsoft.MatMulNBits<K = 16, N = 16, bits = 4, block_size = 16>"
+FUNCTION = '<domain: "local", opset_import: ["": 17, "com.microsoft": 1]> F (a, b, c) => (o)'
+LOOP_BODY = "body = b (int64 i, bool c, float16[n,16] a) => (bool d, float16[n,16] o)"
+
+# Each gives the product of x and the weights, as float16.
+MISMATCHES = {
+    "in a function": f"y = local.F(x, w, half) }} {FUNCTION} {{ o = {NBITS}(a, b, c)",
+    "in the first of two calls": f"""y = local.F(x, w, half)  unused = local.F(x, w, full) }}
+        {FUNCTION} {{ o = {NBITS}(a, b, c)""",
+    "before a call": f"p = {NBITS}(x, w, half)  y = local.F(p, zero, zero) }} {FUNCTION} {{ o = Sum(a, b, c)",
+    "beside a branch that is declared wrongly": f"""q = If(flag) <
+        then_branch = t () => (float16[n,16] p) {{ p = {NBITS}(x, w, half) }},
+        else_branch = e () => (float16[n,16] p) {{ p = {NBITS}(x, w, full) }}>  y = Add(q, zero)""",
+    "in what a loop carries": f"""h = Cast<to = 10>(x)  y = Loop(once, "", h) <{LOOP_BODY} {{
+        d = Identity(c)  o = {NBITS}(x, w, full) }}>""",
+}
+
+
+@pytest.mark.parametrize("place", MISMATCHES)
+def test_a_mismatch_is_mended_wherever_it_is(tmp_path, place):
+    head = """<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1, "local": 1]>
+        g (float[n,16] x, bool flag) => (float16[n,16] y) <float16 zero = {0}, int64 once = {1}>"""
+    scales = normal(16, dtype=np.float16) / 16
+    codes = np.arange(128, dtype=np.uint8).reshape(16, 1, 8)
+    weights = {"w": codes, "half": scales, "full": scales.astype(np.float32)}
+    reference = save_model(tmp_path, f"{head} {{ p = {NBITS}(x, w, full)  y = Cast<to = 10>(p) }}", weights, "r.onnx")
+    result = optimize(save_model(tmp_path, f"{head} {{ {MISMATCHES[place]} }}", weights))
+    feeds = [{"x": normal(2, 16), "flag": np.array(flag)} for flag in (False, True)]
+    assert_same_outputs(reference, result, feeds, rtol=2e-3, atol=1e-3)
+
+
 def convert(source, opset):
     result = optimize(
         source, passes=[{"pass": "convert-opset", "opset": opset}, {"pass": "downgrade-ir", "ir_version": 9}]
@@ -177,6 +208,37 @@ def test_allowzero_goes_down_for_empty_tensors_too(tmp_path):
     pairs = [((2, 3), [3, 1, 2]), ((2, 3), [1, -1, 2]), ((0, 3), [2, 0, 5]), ((3, 0), [0, 4, 0])]
     feeds = [{"x": normal(*shape), "shape": np.array(target)} for shape, target in pairs]
     assert_same_outputs(source, convert(source, 13), feeds)
+
+
+@pytest.mark.parametrize("op", ["MaxPool<", "LpPool<", "AveragePool<", "AveragePool<count_include_pad = 1,"])
+@pytest.mark.parametrize(
+    "window",
+    ["kernel_shape = [3, 2], strides = [3, 2], pads = [1, 1, 1, 1]", "kernel_shape = [1, 3], strides = [2, 2]"],
+)
+def test_ceil_mode_keeps_its_newer_meaning_on_the_oldest_release(tmp_path, op, window):
+    text = f"""<ir_version: 10, opset_import: ["": 22]>
+        g (float[1,2,h,w] x) => (float[1,2,?,?] y) {{ y = {op} ceil_mode = 1, {window}>(x) }}"""
+    source = save_model(tmp_path, text)
+    feeds = [random_feed(source, h=size, w=size) for size in range(3, 9)]
+    assert_same_outputs(source, optimize(source, "--target", "ort-1.16"), feeds)
+
+
+def test_a_sequence_is_copied_to_an_output_where_identity_takes_none(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 14]>
+        g (float[n] x) => (seq(float[n]) a, seq(float[n]) b) {
+          a = SequenceConstruct(x, x)  b = SequenceConstruct(x, x) }"""
+    source = save_model(tmp_path, text)
+    result = optimize(source, passes=[{"pass": "convert-opset", "opset": 11}, "simplify"])
+    onnx.checker.check_model(result, full_check=True)
+    assert_same_outputs(source, result)
+
+
+@pytest.mark.parametrize("opset", [11, 19])
+def test_default_axes_of_mean_variance_normalization_survive(tmp_path, opset):
+    text = """<ir_version: 8, opset_import: ["": 13]>
+        g (float[n,3,2,2] x) => (float[n,3,2,2] y) { y = MeanVarianceNormalization(x) }"""
+    source = save_model(tmp_path, text)
+    assert_same_outputs(source, convert(source, opset))
 
 
 def test_standard_attention_and_rotary_embedding_go_down(tmp_path):
@@ -239,6 +301,30 @@ def test_an_old_model_goes_up(tmp_path):
           top, where = TopK<k = 2>(s) }""",
     )
     assert_same_outputs(source, convert(source, 19))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "ImageScaler<scale = 0.5, bias = [1.0, 2.0]>(x)",
+        "Affine<alpha = 2.0, beta = 1.0>(x)",
+        "Scale<scale = 3.0>(x)",
+        "ScaledTanh<alpha = 2.0, beta = 0.5>(x)",
+        "ParametricSoftplus<alpha = 2.0, beta = 0.5>(x)",
+        "ThresholdedRelu<alpha = 0.2>(x)",
+        "Crop<border = [1, 2, 0, 1]>(x)",
+        "Crop<border = [1, 2, 0, 0], scale = [2, 3]>(x)",
+        "DynamicSlice(x, one, three, three)",
+    ],
+)
+def test_an_experimental_operator_becomes_standard(tmp_path, node):
+    text = f"""<ir_version: 4, opset_import: ["": 8]> g (float[n,2,5,6] x) => (float[n,2,?,?] y)
+        <int64[1] one = {{1}}, int64[1] three = {{3}}> {{ e = {node}  y = Softmax(e) }}"""
+    source = save_model(tmp_path, text)
+    portable = optimize(source, "--target", "onnx")
+    assert onnx.load(portable).opset_import[0].version == 11
+    assert_same_outputs(source, portable)
+    assert_same_outputs(source, convert(source, 17))
 
 
 def test_what_a_target_cannot_express_is_refused_and_nothing_is_written(tmp_path):

@@ -170,6 +170,9 @@ TEST_CASE("A missing kernel is worked around, or refused by name, only for a nam
   CHECK(RunPass("fit-target", doubles, "ort", "cuda").notes.empty());
   CHECK_THAT(RunPass("fit-target", doubles, "auto").notes.at(0), ContainsSubstring("no CPU kernel"));
 
+  const std::string sequence = At(17, "(bool[2] x) => (seq(bool[1]) y) { y = SplitToSequence(x) }");
+  CHECK_THAT(ErrorOf(TryPass("fit-target", sequence, "ort-1.16")), ContainsSubstring("no CPU kernel for SplitToSeq"));
+
   const std::string random = At(22, "(float[2] x) => (float[2] y) { y = RandomNormalLike(x) }", 10);
   CHECK(RunPass("fit-target", random, "ort").model->opset() == 21);
 }
