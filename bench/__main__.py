@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from bench.accuracy import run_accuracy
+from bench.batch import run_batch
 from bench.cost import run_gpt2, run_large, run_nodes, run_precision, run_real
 from bench.counts import run_counts
 from bench.latency import run_latency
@@ -20,6 +21,7 @@ SUITES = {
     "latency": run_latency,
     "precision": run_precision,
     "accuracy": run_accuracy,
+    "batch": run_batch,
     "real": run_real,
 }
 DEFAULT_SUITES = [name for name in SUITES if name != "real"]
