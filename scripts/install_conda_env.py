@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -26,6 +27,7 @@ def main() -> None:
     parser.add_argument("prefix", type=Path)
     arguments = parser.parse_args()
     asyncio.run(install(arguments.environment_file, arguments.prefix.resolve()))
+    os._exit(0)  # rattler's threads may outlive the call, and can abort an interpreter that is shutting down.
 
 
 if __name__ == "__main__":
