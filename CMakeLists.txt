@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(ortopt VERSION 0.1.0 LANGUAGES CXX)
 
 option(ORTOPT_BUILD_TESTS "Build the unit tests" ON)
+option(ORTOPT_BUILD_PYTHON "Build the Python module" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -13,6 +14,19 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 # conda-forge's libraries need its newer C++ runtime, which they find when the program starts.
 add_link_options(-Wl,--as-needed -Wl,--allow-shlib-undefined)
 
+if(SKBUILD)
+  include(cmake/wheel_environment.cmake)
+endif()
+if(ORTOPT_BUILD_PYTHON)
+  set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+endif()
+# With hidden symbols such code is as fast as any other, so the command and the module share one build of the library.
+if(CMAKE_POSITION_INDEPENDENT_CODE)
+  set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+  set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+endif()
+
+# cmake/ortopt-config.cmake lists those that users of the installed library need.
 find_package(absl CONFIG REQUIRED)
 find_package(Protobuf CONFIG REQUIRED)
 find_package(ONNX CONFIG REQUIRED)
@@ -29,12 +43,12 @@ file(GLOB_RECURSE cli_sources CONFIGURE_DEPENDS tools/cli/*.cc)
 list(REMOVE_ITEM library_sources "" ${cli_sources})
 
 add_library(ortopt_core STATIC ${library_sources})
-target_include_directories(ortopt_core PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(ortopt_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(ortopt_core
   PUBLIC absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::inlined_vector absl::node_hash_map
          absl::status_macros absl::statusor absl::str_format absl::strings absl::time nlohmann_json::nlohmann_json
-  PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf Eigen3::Eigen hwy::hwy miniz::miniz Threads::Threads
-          ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
+  PRIVATE ONNX::onnx ONNX::onnx_proto protobuf::libprotobuf $<BUILD_INTERFACE:Eigen3::Eigen> hwy::hwy miniz::miniz
+          Threads::Threads ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS})
 
 # The presets are built in, as {"name", "text"} pairs.
 file(GLOB preset_files CONFIGURE_DEPENDS configs/*.json)
@@ -69,4 +83,14 @@ if(ORTOPT_BUILD_TESTS)
   # Tests take longer to optimize than to run.
   target_compile_options(ortopt_tests PRIVATE -O0)
   target_link_libraries(ortopt_tests PRIVATE ortopt_core Catch2::Catch2WithMain)
+endif()
+
+if(ORTOPT_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+
+if(SKBUILD)
+  include(cmake/wheel.cmake)
+else()
+  include(cmake/install.cmake)
 endif()

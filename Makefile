@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
 
 # An environment is up to date when it holds a stamp named after the contents of its requirements. Unlike a file's
 # time, that survives a switch of branches and lets several checkouts share one environment.
@@ -16,14 +17,28 @@ TEST_ENV := $(call stamp,.venv,requirements/test.txt)
 ORT116_ENV := $(call stamp,.venv-ort116,requirements/ort116.yml)
 BENCH_ENV := $(call stamp,.venv-bench,requirements/bench.yml requirements/bench.txt)
 
-CXX_FILES = $(shell find $(wildcard graph io passes tools python tests) -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find $(wildcard graph io passes tools python tests examples) -name '*.cc' -o -name '*.h')
 build_target = .deps/bin/cmake --build build --parallel $(JOBS) --target
 
-.PHONY: build demo test test-unit test-e2e soak lint tidy format reference bench check-real clean
+.PHONY: build python install wheel check-wheel demo test test-unit test-e2e soak lint tidy format reference bench check-real clean
 .NOTPARALLEL:
 
 build: build/build.ninja
 	$(build_target) ortopt
+
+# The package, to import with PYTHONPATH=build/python.
+python: build/.has-python
+	$(build_target) ortopt_python
+
+install: build
+	.deps/bin/cmake --install build --prefix "$(PREFIX)"
+
+wheel: $(SETUP_ENV) $(BUILD_ENV)
+	.venv-setup/bin/python -m pip wheel --no-deps --wheel-dir dist .
+
+# Too long for `make test`: it builds the library twice more.
+check-wheel: wheel $(TEST_ENV) $(BENCH_ENV)
+	.venv/bin/python -m pytest tests/wheel
 
 # The demo also installs the runtime that --verify loads, so that the next command works.
 demo: build $(RUNTIME_ENV)
@@ -35,7 +50,7 @@ test-unit: build/build.ninja $(RUNTIME_ENV)
 	$(build_target) ortopt_tests
 	build/bin/ortopt_tests
 
-test-e2e: build $(TEST_ENV) $(ORT116_ENV)
+test-e2e: build python $(TEST_ENV) $(ORT116_ENV)
 	.venv/bin/python -m pytest
 
 # Too long for `make test`. ARGS=--help lists the options.
@@ -50,8 +65,8 @@ lint: $(TEST_ENV) tidy
 	.venv/bin/mypy
 
 # For some files only: make tidy FILES="graph/a.cc io/b.cc"
-FILES ?= $(filter %.cc,$(CXX_FILES))
-tidy: build/build.ninja $(TEST_ENV)
+FILES ?= $(filter-out examples/%,$(filter %.cc,$(CXX_FILES)))
+tidy: build/.has-python $(TEST_ENV)
 	@echo $(FILES) | xargs -n 1 -P $(JOBS) .venv/bin/clang-tidy -p build --quiet
 
 format: $(TEST_ENV)
@@ -78,7 +93,12 @@ clean:
 build/build.ninja: $(BUILD_ENV)
 	.deps/bin/cmake -S . -B build -G Ninja -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	    -DCMAKE_PREFIX_PATH="$(CURDIR)/.deps" -DCMAKE_MAKE_PROGRAM="$(CURDIR)/.deps/bin/ninja" \
-	    -DCMAKE_CXX_COMPILER_LAUNCHER="$(CURDIR)/.deps/bin/ccache"
+	    -DCMAKE_CXX_COMPILER_LAUNCHER="$(CURDIR)/.deps/bin/ccache" -DCMAKE_POSITION_INDEPENDENT_CODE=ON
+
+# Apart from the rule above, so that the command builds without Python's headers.
+build/.has-python: | build/build.ninja $(TEST_ENV)
+	.deps/bin/cmake build -DORTOPT_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python"
+	@touch $@
 
 $(SETUP_ENV):
 	$(PYTHON) -m venv $(@D)
