@@ -44,6 +44,8 @@ struct Attention {
   View query;
   View key;
   View value;
+  // All three as [batch, tokens, 3 * heads * size], if they are cut from one tensor.
+  std::optional<View> packed;
   std::optional<Cache> cache;
   // Set if the mask might have many rows for one query, which must then be repeated: the number of rows.
   std::optional<Dim> mask_rows;

@@ -26,11 +26,16 @@ bool IsMergedAlready(const View& view) { return AttentionParts::Merged(view).lay
 
 // Whether keys and values are best passed as [batch, tokens, heads * size].
 bool PassesKeysMerged(const Attention& attention) {
-  return CanUpdateCache(attention) || attention.head_size() != attention.value_size() ||
+  return attention.packed || CanUpdateCache(attention) || attention.head_size() != attention.value_size() ||
          (IsMergedAlready(attention.key) && IsMergedAlready(attention.value));
 }
 
-Operands BuildOperands(const Attention& attention, bool merge_query, AttentionParts& parts) {
+Operands BuildOperands(const Attention& attention, bool merge_query, AttentionParts& parts, Rewriter& rw) {
+  if (Value* packed = attention.packed ? parts.Build(*attention.packed) : nullptr) {
+    const Ints widths(3, attention.heads() * attention.head_size());
+    const Node& split = rw.AddNode("Split", {packed}, {{"axis", int64_t{2}}, {"split", widths}}, 3);
+    return {split.output(0), split.output(1), split.output(2)};
+  }
   Value* query = merge_query ? parts.BuildMerged(attention.query) : parts.Build(attention.query);
   if (CanUpdateCache(attention)) {
     const auto& [keys, values] = *attention.cache;
@@ -96,7 +101,7 @@ KernelMask MultiHeadMask(const Attention& attention, AttentionParts& parts, Rewr
 
 Outcome LowerToMultiHead(const Attention& attention, Rewriter& rw) {
   AttentionParts parts(attention, rw);
-  const Operands in = BuildOperands(attention, true, parts);
+  const Operands in = BuildOperands(attention, true, parts, rw);
   const KernelMask mask = MultiHeadMask(attention, parts, rw);
   if (!in.query || !in.key || !in.value || !mask.complete) return parts.Finish(nullptr, true);
 
@@ -112,7 +117,7 @@ Outcome LowerToMultiHead(const Attention& attention, Rewriter& rw) {
 Outcome LowerToStandardOperator(const Attention& attention, Rewriter& rw) {
   AttentionParts parts(attention, rw);
   const bool merged = PassesKeysMerged(attention);
-  const Operands in = BuildOperands(attention, merged, parts);
+  const Operands in = BuildOperands(attention, merged, parts, rw);
   const std::optional<MaskPattern> pattern = ExactPattern(attention, rw);
   const bool needs_bias = !pattern || pattern->padding || (pattern->causal && !IsCausalForKernel(*pattern, attention));
   Value* bias = needs_bias ? KernelBias(attention, true, parts) : nullptr;

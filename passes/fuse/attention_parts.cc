@@ -8,6 +8,10 @@
 namespace ortopt {
 namespace {
 
+// A Where replaces a score, whereas a bias is added to it and must outweigh it. This one is still too small to make
+// the lowest float overflow.
+constexpr double kOutweighsScores = -1e30;
+
 Shape PaddedTo(size_t rank, const Shape& shape) {
   Shape padded(rank - shape.size(), 1);
   padded.insert(padded.end(), shape.begin(), shape.end());
@@ -21,6 +25,11 @@ bool IsNegativeInfinity(const Value* value) { return SingleNumber(value) == -HUG
 AttentionParts::AttentionParts(const Attention& attention, Rewriter& rw) : attention_(attention), rw_(rw), shapes_(rw) {
   rw.InsertBefore(*attention.product);
   shapes_.AssumeNonZero(attention.batch());
+  // Without allowzero, a Reshape may not be able to tell that there are no tokens.
+  if (!rw.model().FindOp("Reshape").signature->FindAttribute("allowzero")) {
+    shapes_.AssumeNonZero(attention.queries());
+    shapes_.AssumeNonZero(attention.keys());
+  }
   for (const View* view : {&attention.query, &attention.key, &attention.value}) shapes_.AddSource(*view->source);
   for (const MaskTerm& term : attention.mask) shapes_.AddSource(*term.operand);
 }
@@ -74,7 +83,8 @@ Value* AttentionParts::Apply(const MaskTerm& term, Value* bias) {
     return Add("Add", {Cast(bias, wider), Cast(operand, wider)});
   }
   if (!bias) bias = rw_.Scalar(attention_.dtype, 0);
-  Value* fill = rw_.Scalar(bias->dtype(), std::max(term.number, Lowest(bias->dtype())));
+  const double number = bias->dtype() == DType::kFloat16 ? term.number : std::min(term.number, kOutweighsScores);
+  Value* fill = rw_.Scalar(bias->dtype(), std::max(number, Lowest(bias->dtype())));
   const bool keeps = term.kind == MaskTerm::Kind::kKeepWhere;
   return Add("Where", {operand, keeps ? bias : fill, keeps ? fill : bias});
 }

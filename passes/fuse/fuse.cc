@@ -21,13 +21,17 @@ std::vector<Rule> Join(std::initializer_list<std::vector<Rule>> families) {
   return rules;
 }
 
-std::vector<Rule> PointwiseRules() { return Join({ActivationRules(), NormRules(), RotaryRules()}); }
+std::vector<Rule> EarlyRules() {
+  return Join({ActivationRules(), NormRules(), RotaryRules(), AttentionSpellingRules()});
+}
 
-std::vector<Rule> JoiningRules() { return Join({BiasActivationRules(), ResidualNormRules(), ProjectionRules()}); }
+std::vector<Rule> JoiningRules() {
+  return Join({BiasActivationRules(), ResidualNormRules(), GroupedProductRules(), ProjectionRules()});
+}
 
 std::vector<std::string> RuleNames() {
   std::vector<std::string> names;
-  for (const Rule& rule : Join({PointwiseRules(), AttentionRules(false), JoiningRules()})) {
+  for (const Rule& rule : Join({EarlyRules(), AttentionRules(false), JoiningRules()})) {
     if (std::ranges::count(names, rule.name) == 0) names.push_back(rule.name);
   }
   return names;
@@ -63,6 +67,18 @@ void CountAttention(const Model& model, PassReport& report) {
   if (blocks.total > 0) report.found["attention"] = blocks;
 }
 
+// Any other block reads a shared buffer as if all of it were the past.
+void WarnOfCopiedCaches(const Model& model, PassReport& report) {
+  int in_place = 0;
+  ForEachNode(model.graph(), [&](Node& node) { in_place += node.Is("com.microsoft.GroupQueryAttention"); });
+  const auto blocks = report.found.find("attention");
+  if (blocks == report.found.end() || in_place == blocks->second.total) return;
+  report.notes.push_back(
+      absl::StrFormat("%d of %d attention blocks append to their cache in place; do not bind the past and present of "
+                      "the others to one buffer",
+                      in_place, blocks->second.total));
+}
+
 void CountNorms(const Model& model, PassReport& report) {
   int fused = 0;
   ForEachNode(model.graph(), [&](Node& node) { fused += IsNormOperator(node); });
@@ -85,6 +101,7 @@ absl::Status FuseAttention(Model& model, bool for_generation, PassContext& conte
   }
   ABSL_RETURN_IF_ERROR(ApplyRules(model, AttentionRules(for_generation), context));
   CountAttention(model, context.report);
+  if (for_generation) WarnOfCopiedCaches(model, context.report);
   // For generation: the operators that forced the mask's length to be past + new tokens are gone.
   if (!non_zero.empty() || for_generation) {
     ABSL_RETURN_IF_ERROR(InferAfresh(model, {}));
@@ -118,7 +135,7 @@ struct Fuse {
       return ApplyRules(model, rules, context);
     };
 
-    ABSL_RETURN_IF_ERROR(apply(PointwiseRules()));
+    ABSL_RETURN_IF_ERROR(apply(EarlyRules()));
     CountNorms(model, context.report);
     if (!is_skipped("attention")) {
       ABSL_RETURN_IF_ERROR(FuseAttention(model, options.generation, context));

@@ -13,6 +13,18 @@ namespace {
 constexpr std::string_view kGroupQuery = "com.microsoft.GroupQueryAttention";
 constexpr int64_t kHeadSizeMultiple = 8;
 
+// Whether the mask is the caller's, element by element. One that is computed from positions, such as a window, need
+// not be ones followed by zeros.
+bool IsGiven(const Value* mask) {
+  const auto is_number = [](const Value* value) { return SingleNumber(value).has_value(); };
+  for (const Node* node = mask->producer(); node; node = node->input(0)->producer()) {
+    const bool maps = node->Is("Cast") || (node->understood() && node->op().traits.elementwise &&
+                                           std::ranges::all_of(node->inputs().subspan(1), is_number));
+    if (!maps && MovementOf(*node) == Movement::kNone) return false;
+  }
+  return true;
+}
+
 // Empty if the kernel computes the block.
 std::string_view WhyNotGroupQuery(const Attention& attention, const std::optional<MaskPattern>& pattern, Rewriter& rw) {
   const Target& target = rw.target();
@@ -21,7 +33,7 @@ std::string_view WhyNotGroupQuery(const Attention& attention, const std::optiona
   }
   if (!CanUpdateCache(attention)) return "something else reads the cache first";
   if (!pattern || !pattern->causal) return "the mask is not proved causal";
-  if (!pattern->padding) return "no attention mask gives the length of the cache";
+  if (!pattern->padding || !IsGiven(pattern->padding)) return "no attention mask gives the length of the cache";
   if (attention.head_size() % kHeadSizeMultiple != 0) return "the head size is not a multiple of 8";
   if (pattern->window != 0 && !target.Has(Capability::kGroupQueryWindowCountsSelf)) {
     return "the target's releases disagree on the size of a sliding window";
@@ -118,7 +130,11 @@ Outcome LowerToGroupQuery(const Attention& attention, Rewriter& rw) {
   if (!attention.cache || attention.rows_are_heads) return Outcome::kNoMatch;
   const std::optional<MaskPattern> pattern = ProveMaskPattern(attention, rw);
   if (const std::string_view why = WhyNotGroupQuery(attention, pattern, rw); !why.empty()) {
-    return rw.Decline("not GroupQueryAttention: %s", why);
+    // The block is then lowered in another way, which would hide a declined rewrite.
+    std::vector<std::string>& notes = rw.report().notes;
+    const std::string note = absl::StrCat("a block is not GroupQueryAttention: ", why);
+    if (std::ranges::count(notes, note) == 0) notes.push_back(note);
+    return Outcome::kNoMatch;
   }
   AttentionParts parts(attention, rw);
   const auto& [keys, values] = *attention.cache;

@@ -13,6 +13,8 @@
 namespace ortopt {
 namespace {
 
+constexpr size_t kMaxReaders = 12;
+
 // A ReduceMean or ReduceSum that keeps its axes.
 struct Reduction {
   Value* result;
@@ -107,6 +109,18 @@ Value* AddNorm(const Norm& norm, Rewriter& rw) {
                 {{"axis", int64_t{norm.axis - *norm.x->rank()}}, {"epsilon", norm.epsilon}});
 }
 
+// A release without a kernel for the type runs the operator's definition in its place, which fails on an empty tensor
+// and can be wrong from the second run on.
+bool NeedsWidening(const Norm& norm, Rewriter& rw) {
+  const DType dtype = norm.x->dtype();
+  return norm.centered && BitWidth(dtype) == 16 &&
+         !rw.target().HasNativeKernel(rw.model().FindOp("LayerNormalization"), dtype);
+}
+
+Value* AddCast(Value* value, DType dtype, Rewriter& rw) {
+  return value->dtype() == dtype ? value : rw.Add("Cast", {value}, {{"to", static_cast<int64_t>(dtype)}});
+}
+
 Outcome ReplaceByNorm(const Statistics& statistics, const Multiple& result, Rewriter& rw) {
   Value* x = statistics.x;
   const int axis = *x->rank() - static_cast<int>(statistics.axes.size());
@@ -118,14 +132,37 @@ Outcome ReplaceByNorm(const Statistics& statistics, const Multiple& result, Rewr
   Norm norm{x, statistics.mean.has_value(), axis, static_cast<float>(statistics.epsilon)};
   rw.InsertBefore(*result.value->producer());
   if (const Ints dims = norm.dims(); !dims.empty() && CountElements(dims) > 0) {
-    norm.scale = Filled(rw, x->dtype(), dims, 1);
-    return ReplaceMultiple(result, AddNorm(norm, rw), rw);
+    if (NeedsWidening(norm, rw)) norm.x = AddCast(x, DType::kFloat, rw);
+    norm.scale = Filled(rw, norm.x->dtype(), dims, 1);
+    return ReplaceMultiple(result, AddCast(AddNorm(norm, rw), x->dtype(), rw), rw);
   }
   // A group norm on [batch, groups, ...], for images of any size.
   const std::optional<int64_t> groups = norm.centered && axis == 2 ? (*x->shape())[1].constant() : std::nullopt;
   if (!groups) return rw.Decline("the size of the axes that it runs over is not constant");
   const std::vector<Value*> inputs = {x, Filled(rw, x->dtype(), {*groups}, 1), Filled(rw, x->dtype(), {*groups}, 0)};
   return ReplaceMultiple(result, rw.Add("InstanceNormalization", inputs, {{"epsilon", norm.epsilon}}), rw);
+}
+
+// The same mean may be computed twice with its axes written differently, once as part of a variance.
+std::vector<Reduction> Twins(const Reduction& mean) {
+  std::vector<Reduction> twins = {mean};
+  const std::span<const Use> uses = mean.operand->uses();
+  for (const Use& use : uses.first(std::min(uses.size(), kMaxReaders))) {
+    const std::optional<Reduction> other = use.node->output() ? AsReduction(use.node->output()) : std::nullopt;
+    if (other && other->result != mean.result && other->axes == mean.axes) twins.push_back(*other);
+  }
+  return twins;
+}
+
+// The value that is (x - mean) * inverse_deviation, or a multiple of it.
+std::optional<Multiple> FindNormalized(const Statistics& statistics, Value& root, const Formula& inverse_deviation) {
+  const Formula x(statistics.x);
+  if (!statistics.mean) return FindMultiple(root, x * inverse_deviation, {{statistics.x, &root}});
+  for (const Reduction& mean : Twins(*statistics.mean)) {
+    const Formula wanted = (x - mean.mean()) * inverse_deviation;
+    if (auto result = FindMultiple(root, wanted, {{statistics.x, &root, mean.result}})) return result;
+  }
+  return std::nullopt;
 }
 
 // The root is the square root of the variance, or its inverse.
@@ -135,13 +172,7 @@ Outcome FuseNorm(Node& root, Rewriter& rw) {
   const Formula inverse_deviation(root.output(), exponent == 0.5 ? -1 : 1);
   for (const Reduction& squares : ReductionsBefore(*root.input(0))) {
     for (const Statistics& statistics : ReadStatistics(*root.input(0), squares)) {
-      std::vector<Value*> variables = {statistics.x, root.output()};
-      Formula centered(statistics.x);
-      if (statistics.mean) {
-        variables.push_back(statistics.mean->result);
-        centered = centered - statistics.mean->mean();
-      }
-      const std::optional<Multiple> result = FindMultiple(*root.output(), centered * inverse_deviation, variables);
+      const std::optional<Multiple> result = FindNormalized(statistics, *root.output(), inverse_deviation);
       if (result) return ReplaceByNorm(statistics, *result, rw);
     }
   }
@@ -213,6 +244,7 @@ Outcome AbsorbCasts(Node& root, Rewriter& rw) {
   const DType dtype = root.output()->dtype();
   if (!widen || widen->input(0)->dtype() != dtype || !IsFloat(dtype) || BitWidth(dtype) != 16) return Outcome::kNoMatch;
   norm->x = widen->input(0);
+  if (NeedsWidening(*norm, rw)) return Outcome::kNoMatch;
   for (Value** part : {&norm->scale, &norm->bias}) {
     if (*part && !(*part = Narrowed(*part, dtype, rw))) return Outcome::kNoMatch;
   }

@@ -64,14 +64,6 @@ Outcome PackAttention(Node& root, Rewriter& rw) {
   return rw.Replace(root.output(), rw.Add("com.microsoft.Attention", inputs, root.attributes()));
 }
 
-bool SwapsLastAxes(const Node& transpose) {
-  Ints swapped(transpose.output()->rank().value_or(0));
-  if (swapped.size() < 2) return false;
-  std::iota(swapped.begin(), swapped.end(), 0);
-  std::swap(swapped.end()[-1], swapped.end()[-2]);
-  return transpose.GetInts("perm").value_or(Ints{1, 0}) == swapped;
-}
-
 // The runtime's own attention fusions look for a plain MatMul on either side of a Softmax.
 bool IsBesideSoftmax(const Node& product) {
   const Value* before = product.input(0);
@@ -109,12 +101,22 @@ Outcome FuseMatMul(Node& root, Rewriter& rw) {
   }
   const bool gains = result != root.output() || !std::ranges::equal(operands, root.inputs());
   if (!gains || !std::isnormal(static_cast<float>(alpha)) || IsBesideSoftmax(root)) return Outcome::kNoMatch;
+  // The optimizer of ONNX Runtime 1.16 miscounts the readers of a Transpose that gives both operands.
+  if (operands[0] == operands[1] && ProducedBy(operands[0], "Transpose")) return Outcome::kNoMatch;
   const Attributes attributes = {
       {"alpha", static_cast<float>(alpha)}, {"transA", transposed[0]}, {"transB", transposed[1]}};
   return rw.Replace(result, rw.Add("com.microsoft.FusedMatMul", operands, attributes));
 }
 
 }  // namespace
+
+bool SwapsLastAxes(const Node& transpose) {
+  Ints swapped(transpose.output()->rank().value_or(0));
+  if (swapped.size() < 2) return false;
+  std::iota(swapped.begin(), swapped.end(), 0);
+  std::swap(swapped.end()[-1], swapped.end()[-2]);
+  return transpose.GetInts("perm").value_or(Ints{1, 0}) == swapped;
+}
 
 std::vector<Rule> ProjectionRules() {
   return {{"packed-attention", {"com.microsoft.MultiHeadAttention"}, PackAttention},

@@ -18,11 +18,12 @@ struct Rotation {
   Value* x = nullptr;  // Its first 2 * pairs columns are rotated.
   int64_t pairs = 0;
   bool interleaved = false;
-  Value* cos =
-      nullptr;  // These broadcast against x, but for the last axis, which has `pairs` or twice as many columns.
+  // These broadcast against x, but for the last axis, which has `pairs` or twice as many columns.
+  Value* cos = nullptr;
   Value* sin = nullptr;
   Value* rest = nullptr;  // The other columns of x, if the result has them too.
   Value* result = nullptr;
+  Shape shape;  // The result's, with the columns on one axis even if it has the pairs on an axis of their own.
 };
 
 bool IsSelection(const Node& node) {
@@ -78,28 +79,40 @@ std::optional<Rotation> MatchWhole(const Node& join, Rotation rotation) {
   const Node* straight = ProducedBy(sum->input(sum->input(0) == product->output() ? 1 : 0), "Mul");
   for (int slot = 0; straight && slot < 2; ++slot) {
     Value& x = *straight->input(slot);
-    if (!HaveSameShape(&x, rotation.result) || !HoldPairs(*join.input(1), *negation->input(0), x, rotation)) continue;
+    if (!HaveSameShape(&x, rotation.result) || x.shape() != rotation.shape ||
+        !HoldPairs(*join.input(1), *negation->input(0), x, rotation))
+      continue;
     rotation.x = &x;
     rotation.cos = straight->input(1 - slot);
+    if (!sum->output()->shape()) break;
     rotation.result = sum->output();
+    rotation.shape = *sum->output()->shape();
     return rotation;
   }
   return std::nullopt;
 }
 
-// The value that `a` and `b` are cut from.
-Value* FindWhole(Value& a, Value& b, const Rotation& rotation) {
-  const std::span<const Dim> rows = std::span(*rotation.result->shape()).first(*rotation.result->rank() - 1);
+// The value that `a` and `b` are cut from, with its columns on one axis.
+Value* FindWhole(Value& a, Value& b, const Node& join, const Rotation& rotation, ShapeBuilder& shapes) {
+  const std::span<const Dim> rows = std::span(rotation.shape).first(rotation.shape.size() - 1);
+  Value* stacked = nullptr;
   for (Value* x = &a; x->producer() && IsSelection(*x->producer()) && (x = x->producer()->input(0))->shape();) {
-    if (x->rank() != rotation.result->rank() || !std::ranges::equal(std::span(*x->shape()).first(rows.size()), rows))
-      continue;
-    if (HoldPairs(a, b, *x, rotation)) return x;
+    if (rotation.interleaved && HaveSameShape(x, join.output())) stacked = x;
+    const bool has_rows =
+        x->rank() == std::ssize(rotation.shape) && std::ranges::equal(std::span(*x->shape()).first(rows.size()), rows);
+    if (has_rows && HoldPairs(a, b, *x, rotation)) return x;
   }
-  return nullptr;
+  Value* x = shapes.Reshape(stacked, rotation.shape);
+  return x && HoldPairs(a, b, *x, rotation) ? x : nullptr;
+}
+
+// Complex numbers keep the axis of their two parts throughout, and so do their tables.
+Value* WithoutLastAxis(Value* table, ShapeBuilder& shapes) {
+  return table->rank() > 0 ? shapes.Reshape(table, std::span(*table->shape()).first(*table->rank() - 1)) : nullptr;
 }
 
 // join(a * cos - b * sin, b * cos + a * sin)
-std::optional<Rotation> MatchHalves(const Node& join, Rotation rotation) {
+std::optional<Rotation> MatchHalves(const Node& join, Rotation rotation, ShapeBuilder& shapes) {
   const Node* first = ThroughReshape(join.input(0), "Sub");
   const Node* second = ThroughReshape(join.input(1), "Add");
   const Node* a_cos = first && second ? ProducedBy(first->input(0), "Mul") : nullptr;
@@ -113,9 +126,15 @@ std::optional<Rotation> MatchHalves(const Node& join, Rotation rotation) {
         OtherFactor(second->input(1 - (choice >> 2))->producer(), a) != rotation.sin) {
       continue;
     }
-    const bool fit =
-        a->rank() == rotation.result->rank() && HaveSameShape(a, first->output()) && HaveSameShape(b, second->output());
-    if (fit && (rotation.x = FindWhole(*a, *b, rotation))) return rotation;
+    Shape half = rotation.shape;
+    half.back() = rotation.pairs;
+    const bool is_complex = rotation.interleaved && HaveSameShape(a, join.input(0));
+    if (!(is_complex || a->shape() == half) || !HaveSameShape(a, b) || !HaveSameShape(a, first->output()) ||
+        !HaveSameShape(b, second->output()) || !(rotation.x = FindWhole(*a, *b, join, rotation, shapes))) {
+      continue;
+    }
+    for (Value** table : {&rotation.cos, &rotation.sin}) *table = is_complex ? WithoutLastAxis(*table, shapes) : *table;
+    if (rotation.cos && rotation.sin) return rotation;
   }
   return std::nullopt;
 }
@@ -125,20 +144,25 @@ bool HoldsRest(Value& part, Value& x, const Rotation& rotation) {
   return LastSize(x) > rotated && HoldsColumns(part, x, rotated, *LastSize(x) - rotated, 1);
 }
 
-std::optional<Rotation> MatchRotation(const Node& join) {
+std::optional<Rotation> MatchRotation(const Node& join, Rewriter& rw) {
   if (join.inputs().size() > 3 || !JoinsLastAxis(&join) || !HaveSameShape(join.input(0), join.input(1)))
     return std::nullopt;
   Rotation rotation{.pairs = LastSize(*join.input(0)).value_or(0), .rest = join.input(2), .result = join.output()};
-  // Interleaving stacks the two on a new last axis, and merges that into the one before.
-  const Node* merge = SoleReader(join.output());
-  if (rotation.pairs == 1 && !rotation.rest && merge && MovementOf(*merge) == Movement::kReshape) {
+  rotation.shape = *join.output()->shape();
+  // Interleaving stacks the two on a new last axis, and as a rule merges that into the one before.
+  const Node* reader = SoleReader(join.output());
+  Value* merged = reader && MovementOf(*reader) == Movement::kReshape ? reader->output() : nullptr;
+  if (rotation.pairs == 1 && !rotation.rest && (rotation.shape.size() == 5 || (merged && rotation.shape.size() == 4))) {
     rotation.interleaved = true;
-    rotation.result = merge->output();
-    rotation.pairs = LastSize(*rotation.result).value_or(0) / 2;
+    rotation.shape.pop_back();
+    rotation.pairs = rotation.shape.back().constant().value_or(0);
+    rotation.shape.back() = 2 * rotation.pairs;
+    if (merged && merged->shape() == rotation.shape) rotation.result = merged;
   }
   if (rotation.pairs == 0 || !IsFloat(join.output()->dtype())) return std::nullopt;
   std::optional<Rotation> found = rotation.rest ? std::nullopt : MatchWhole(join, rotation);
-  if (!found) found = MatchHalves(join, rotation);
+  ShapeBuilder shapes(rw);
+  if (!found) found = MatchHalves(join, rotation, shapes);
   return found && (!rotation.rest || HoldsRest(*rotation.rest, *found->x, *found)) ? found : std::nullopt;
 }
 
@@ -217,6 +241,7 @@ void IncludeRest(Rotation& rotation) {
   rotation.x = whole;
   rotation.rest = join->input(1);
   rotation.result = join->output();
+  rotation.shape = *join->output()->shape();
 }
 
 Shape AtRank4(const Value& value) {
@@ -289,22 +314,22 @@ Outcome LowerRotation(const Rotation& rotation, int heads_axis, Rewriter& rw) {
                           : AddContribRotary(input, cos, sin, table, std::move(attributes), rw);
   Value* result = shapes.View(fused, *split);
   if (result && rotation.rest && !partial) result = rw.Add("Concat", {result, rotation.rest}, {{"axis", int64_t{-1}}});
+  if (rotation.result->shape() != rotation.shape) result = shapes.Reshape(result, *rotation.result->shape());
   return rw.Replace(rotation.result, result, SameShape::kByConstruction);
 }
 
 Outcome FuseRotary(Node& join, Rewriter& rw) {
-  std::optional<Rotation> rotation = MatchRotation(join);
+  std::optional<Rotation> rotation = MatchRotation(join, rw);
   if (!rotation) return Outcome::kNoMatch;
   const DType dtype = rotation->x->dtype();
   const bool standard = rw.CanEmit("RotaryEmbedding", dtype);
   if (!standard && !rw.CanEmit("com.microsoft.RotaryEmbedding", dtype))
     return rw.Decline("the target has no kernel for it");
 
-  const Shape shape = AtRank4(*rotation->result);
-  Shape rows = AtRank4(*rotation->x);
-  rows.back() = shape.back();
-  if (rotation->result->rank() != rotation->x->rank() || rows != shape)
-    return rw.Decline("its tables might enlarge '%s'", rotation->x->name);
+  Shape rows = *rotation->x->shape();
+  rows.back() = rotation->shape.back();
+  if (rows != rotation->shape) return rw.Decline("its tables might enlarge '%s'", rotation->x->name);
+  const Shape shape = AtRank4(*rotation->x);
   bool heads_first = shape[1].is_constant();
   bool heads_second = shape[2].is_constant();
   for (const Value* table : {rotation->cos, rotation->sin}) {

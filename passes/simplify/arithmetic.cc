@@ -240,7 +240,8 @@ Outcome DivideForReciprocal(Node& node, Rewriter& rw) {
   if (!IsFloat(node.output()->dtype())) return Outcome::kNoMatch;
   for (const int slot : {1, 0}) {
     Value* divisor = SoleReciprocalOf(node.input(slot));
-    if (!divisor) continue;
+    // ONNX Runtime takes a division by a root for an RMS norm, without checking all of it.
+    if (!divisor || ProducedBy(divisor, "Sqrt")) continue;
     return rw.Replace(node.output(), rw.Add("Div", {node.input(1 - slot), divisor}), SameShape::kByConstruction);
   }
   return Outcome::kNoMatch;

@@ -1,4 +1,4 @@
-// Chains of clamps, and the hard activations and LogSoftmax where they are spelled out in parts.
+// Chains of clamps, and the hard activations, Softmax and LogSoftmax where they are spelled out in parts.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -143,6 +143,27 @@ Outcome JoinHardSwish(Node& node, Rewriter& rw) {
   return Outcome::kNoMatch;
 }
 
+// The one axis along which `value` reduces `x` by `op`, keeping it.
+std::optional<int> ReducedAxis(const Value* value, std::string_view op, const Value* x) {
+  const Node* reduce = ProducedBy(value, op);
+  const std::optional<Ints> axes = reduce ? reduce->GetInts("axes") : std::nullopt;
+  if (!axes || axes->size() != 1 || reduce->input(0) != x || reduce->GetInt("keepdims") != 1) return std::nullopt;
+  return NormalizeAxis(axes->front(), x->rank().value_or(0));
+}
+
+// e / sum(e), where e = exp(x - max(x)). Without the maximum, the source overflows where Softmax does not.
+Outcome JoinSoftmax(Node& node, Rewriter& rw) {
+  const Node* exp = ProducedBy(node.input(0), "Exp");
+  const Node* sub = exp && exp->output()->uses().size() == 2 ? ProducedBy(exp->input(0), "Sub") : nullptr;
+  if (!sub || !SoleReader(node.input(1))) return Outcome::kNoMatch;
+  Value* x = sub->input(0);
+  const std::optional<int> axis = ReducedAxis(node.input(1), "ReduceSum", exp->output());
+  if (!axis || axis != ReducedAxis(sub->input(1), "ReduceMax", x)) return Outcome::kNoMatch;
+  // Before opset 13, Softmax runs over all axes from its own on.
+  if (rw.model().opset() < 13 && *axis != *x->rank() - 1) return Outcome::kNoMatch;
+  return rw.Replace(node.output(), rw.Add("Softmax", {x}, {{"axis", int64_t{*axis}}}), SameShape::kByConstruction);
+}
+
 // The two operators read their axis alike at every opset.
 Outcome JoinLogSoftmax(Node& node, Rewriter& rw) {
   const Node* softmax = SolelyProducedBy(node.input(0), "Softmax");
@@ -158,6 +179,7 @@ std::vector<Rule> ClampRules() {
       {"clamp-chain", {"Relu", "Clip", "Min", "Max"}, MergeClamps},
       {"hard-sigmoid", {"Mul", "Div"}, JoinHardSigmoid},
       {"hard-swish", {"Mul"}, JoinHardSwish},
+      {"softmax", {"Div"}, JoinSoftmax},
       {"log-softmax", {"Log"}, JoinLogSoftmax},
   };
 }

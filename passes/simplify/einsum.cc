@@ -72,7 +72,7 @@ Value* Rearrange(Value* x, const std::string& from, const std::string& to, Rewri
 }
 
 // (batch, m, k) x (batch, k, n) -> (batch, m, n), where either operand may lack the first axes of the batch.
-Value* AddProduct(const Node& node, const Equation& equation, Rewriter& rw) {
+Value* AddProduct(const Node& node, const Equation& equation, bool may_transpose_both, Rewriter& rw) {
   const std::string& result = equation.result;
   if (result.size() < 2) return nullptr;
   const std::string batch = result.substr(0, result.size() - 2);
@@ -91,7 +91,7 @@ Value* AddProduct(const Node& node, const Equation& equation, Rewriter& rw) {
   const std::string a_wanted = batch.substr(result.size() - a.size()) + m + k;
   const std::string b_wanted = batch.substr(result.size() - b.size()) + k + n;
   if (!std::ranges::is_permutation(a, a_wanted) || !std::ranges::is_permutation(b, b_wanted)) return nullptr;
-  if (a != a_wanted && b != b_wanted) return nullptr;  // Three nodes for one.
+  if (a != a_wanted && b != b_wanted && !may_transpose_both) return nullptr;  // Three nodes for one.
   Value* lhs = Rearrange(node.input(left), a, a_wanted, rw);
   Value* rhs = Rearrange(node.input(1 - left), b, b_wanted, rw);
   return rw.Add("MatMul", {lhs, rhs});
@@ -101,11 +101,25 @@ Outcome LowerEinsum(Node& node, Rewriter& rw) {
   const std::optional<Equation> equation = node.inputs().size() <= 2 ? ParseEquation(node) : std::nullopt;
   if (!equation) return Outcome::kNoMatch;
   Value* result = node.inputs().size() == 1 ? Rearrange(node.input(0), equation->operands[0], equation->result, rw)
-                                            : AddProduct(node, *equation, rw);
+                                            : AddProduct(node, *equation, false, rw);
   return result ? rw.Replace(node.output(), result, SameShape::kByConstruction) : Outcome::kNoMatch;
 }
 
 }  // namespace
+
+Value* AddEinsumAsMatMul(const Node& einsum, std::optional<int> left, Rewriter& rw) {
+  std::optional<Equation> equation = einsum.inputs().size() == 2 ? ParseEquation(einsum) : std::nullopt;
+  if (!equation) return nullptr;
+  const std::string result = equation->result;
+  if (left) {
+    const std::string& rows = equation->operands[*left];
+    const size_t column = result.find_first_not_of(rows);
+    if (rows.empty() || column == std::string::npos) return nullptr;
+    equation->result = rows.substr(0, rows.size() - 1) + result[column];
+  }
+  Value* product = AddProduct(einsum, *equation, true, rw);
+  return product ? Rearrange(product, equation->result, result, rw) : nullptr;
+}
 
 std::vector<Rule> EinsumRules() { return {{"einsum", {"Einsum"}, LowerEinsum}}; }
 

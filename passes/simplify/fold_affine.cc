@@ -373,6 +373,17 @@ Outcome TransposeIntoGemm(Node& node, Rewriter& rw) {
   return Outcome::kNoMatch;
 }
 
+// Several releases of ONNX Runtime crash on loading a float16 MatMul of a Transpose of batch axes, unless that has
+// other readers, which other rules may remove. So the Transpose goes after a product with a matrix.
+Outcome TransposeAfterHalfProduct(Node& node, Rewriter& rw) {
+  const Node* transpose = ProducedBy(node.input(0), "Transpose");
+  if (!transpose || node.input(0)->dtype() != DType::kFloat16 || node.input(1)->rank() != 2) return Outcome::kNoMatch;
+  const Ints perm = transpose->GetInts("perm").value_or(Ints());
+  if (perm.size() < 3 || perm.back() != std::ssize(perm) - 1 || perm.end()[-2] != 0) return Outcome::kNoMatch;
+  Value* product = rw.AddCopy(node, {transpose->input(0), node.input(1)}).output();
+  return rw.Replace(node.output(), rw.AddCopy(*transpose, {product}).output(), SameShape::kByConstruction);
+}
+
 }  // namespace
 
 std::vector<Rule> FoldAffineRules() {
@@ -382,6 +393,7 @@ std::vector<Rule> FoldAffineRules() {
       {"zero-bias", {"Conv", "ConvTranspose", "Gemm"}, DropZeroBias},
       {"add-into-gemm", {"Add", "Sum"}, AddIntoGemm},
       {"transpose-into-gemm", {"Gemm", "MatMul"}, TransposeIntoGemm},
+      {"half-transpose", {"MatMul"}, TransposeAfterHalfProduct},
   };
 }
 

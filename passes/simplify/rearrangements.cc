@@ -209,7 +209,12 @@ bool IsLinearLayer(const Node& gemm) {
 
 std::optional<Passage> PassageOfProduct(const Node& node, const Change& change) {
   const int b_rank = node.input(1)->rank().value_or(0);
-  if (change.transposes() || change.kept == 0 || change.new_rank() < 2 || node.input(0)->rank() < 2) return {};
+  if (change.transposes()) {
+    const bool keeps_columns = change.perm.back() == change.old_rank() - 1 && change.Covers(node.input(0));
+    const bool is_half = node.output()->dtype() == DType::kFloat16;  // It would undo half-transpose.
+    return keeps_columns && b_rank == 2 && node.Is("MatMul") && !is_half ? std::optional(Passage()) : std::nullopt;
+  }
+  if (change.kept == 0 || change.new_rank() < 2 || node.input(0)->rank() < 2) return {};
   if (node.Is("Gemm")) return change.new_rank() > 2 && IsLinearLayer(node) ? std::optional(Passage()) : std::nullopt;
   if (b_rank == 2) return Passage();
   // ONNX Runtime 1.16 does not broadcast along a batch axis that is empty.

@@ -16,6 +16,10 @@ std::vector<Rule> IdleNodeRules();
 std::vector<Rule> PaddingRules();
 std::vector<Rule> EinsumRules();
 
+// An Einsum of two operands as a MatMul with as many Transposes as that takes, or null. Operand `left` stays as it is;
+// without one, the result does.
+Value* AddEinsumAsMatMul(const Node& einsum, std::optional<int> left, Rewriter& rw);
+
 // The number that every element of `value` is, whether it is a constant or is filled or broadcast at run time.
 std::optional<double> UniformNumber(const Value* value);
 

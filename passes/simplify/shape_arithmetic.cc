@@ -29,7 +29,7 @@ Outcome MakeTargetConstant(Node& node, Rewriter& rw) {
   Value* data = node.input(0);
   const Value& target = *node.input(1);
   if (target.constant() || !node.output()->shape()) return Outcome::kNoMatch;
-  const Shape from = data->shape().value_or(Shape());
+  const std::span<const Dim> from = data->shape() ? std::span(*data->shape()) : std::span<const Dim>();
   const Shape& to = *node.output()->shape();
   // A -1 stays, since later passes learn from it that the other sizes are not 0.
   const std::vector<Dim> contents = target.facts().contents.value_or(std::vector<Dim>());
