@@ -80,8 +80,8 @@ reference: build
 	build/bin/ortopt passes --json > configs/pipeline.schema.json
 
 # For some suites only: make bench ARGS="gpt2 nodes". ARGS=--help lists them.
-bench: build $(BENCH_ENV)
-	.venv-bench/bin/python -m bench $(ARGS)
+bench: build python $(BENCH_ENV)
+	PYTHONPATH=build/python .venv-bench/bin/python -m bench $(ARGS)
 
 # Downloads published models and checks that their results give the same tokens and embeddings.
 check-real: build $(BENCH_ENV)

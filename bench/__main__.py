@@ -12,6 +12,7 @@ from bench.counts import run_counts
 from bench.latency import run_latency
 from bench.report import print_machine, progress
 from bench.settings import ROOT, Settings
+from bench.warm import run_warm
 
 SUITES = {
     "gpt2": run_gpt2,
@@ -21,10 +22,11 @@ SUITES = {
     "latency": run_latency,
     "precision": run_precision,
     "accuracy": run_accuracy,
+    "warm": run_warm,
     "batch": run_batch,
     "real": run_real,
 }
-DEFAULT_SUITES = [name for name in SUITES if name != "real"]
+DEFAULT_SUITES = [name for name in SUITES if name not in ("warm", "real")]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -34,7 +36,9 @@ def parse_arguments() -> argparse.Namespace:
         epilog="suites:\n" + "\n".join(f"  {name:10} {run.__doc__}" for name, run in SUITES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("suites", nargs="*", metavar="SUITE", default=DEFAULT_SUITES, help="default: all but real")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", default=DEFAULT_SUITES, help="default: all but warm and real"
+    )
     parser.add_argument("--cases", type=Path, action="append", default=[], help="a folder of cases for counts")
     parser.add_argument("--limit", type=float, default=60, help="seconds for a timed run of a peer (default: 60)")
     parser.add_argument("--scratch", type=Path, default=ROOT / "build", help="where to write (default: build)")
