@@ -39,13 +39,27 @@ bool SignatureIsComplete(const Node& node) {
   return node.known() && (!node.op().domain.empty() || node.graph().model().opset() <= NewestKnownOpset());
 }
 
+// The first parameter that needs a value and has none; null if there is none. A list of one type needs at least one.
+const Signature::Parameter* FindMissing(const std::vector<Signature::Parameter>& parameters,
+                                        std::span<Value* const> values, bool mixed_may_be_omitted) {
+  for (size_t slot = 0; slot < parameters.size(); ++slot) {
+    const Arity arity = parameters[slot].arity;
+    const bool mixed = arity == Arity::kVariadicOfMixedTypes;
+    if (arity == Arity::kOptional || (mixed && (mixed_may_be_omitted || slot >= values.size()))) continue;
+    if (slot >= values.size()) return &parameters[slot];
+    const auto own = values.subspan(slot, arity == Arity::kSingle ? 1 : values.size() - slot);
+    if (std::ranges::count(own, nullptr) > 0) return &parameters[slot];
+  }
+  return nullptr;
+}
+
 // Returns whether the node has what its rule needs.
 bool CheckOperands(Inference& ctx, const Signature& signature) {
-  for (int slot = 0; slot < std::ssize(signature.inputs); ++slot) {
-    const Signature::Parameter& parameter = signature.inputs[slot];
-    if (parameter.arity == Arity::kSingle && !ctx.has(slot)) {
-      ctx.Fail(Defect::kOther, "input %s is missing", parameter.name);
-    }
+  if (const Signature::Parameter* input = FindMissing(signature.inputs, ctx.node.inputs(), signature.is_contrib)) {
+    ctx.Fail(Defect::kOther, "input %s is missing", input->name);
+  }
+  if (const Signature::Parameter* output = FindMissing(signature.outputs, ctx.node.outputs(), true)) {
+    if (!signature.is_contrib) ctx.Fail(Defect::kOther, "output %s is missing", output->name);
   }
   for (const Signature::AttributeSpec& spec : signature.attributes) {
     if (spec.required && !ctx.node.FindAttribute(spec.name)) {

@@ -245,6 +245,9 @@ TEST_CASE("A defect is described, and inference carries on past it") {
       {"float[2] x", "y = Gather(x, i2)", "index 2 is out of range for size 2"},
       {"float[2] x", "y = Concat(x, x)", "attribute axis is missing"},
       {"float[2] x", "y = Add(x)", "input B is missing"},
+      {"float[2] x", R"(y = Concat<axis = 0>(x, ""))", "input inputs is missing"},
+      {"float[2] x", "y = Concat<axis = 0>()", "input inputs is missing"},
+      {"float[2] x", R"("", y = TopK(x, l1))", "output Values is missing"},
       {"int64[2] x", "y = Sqrt(x)", "input X cannot be int64"},
   };
   for (const Case& test : cases) {
