@@ -2,6 +2,9 @@
 // recognised, and one for the blocks that cannot be fused.
 #include <algorithm>
 
+#include "absl/container/flat_hash_map.h"
+#include "graph/tensor_ops.h"
+#include "passes/formula.h"
 #include "passes/fuse/attention_scores.h"
 #include "passes/fuse/rules.h"
 #include "passes/match.h"
@@ -10,6 +13,9 @@
 
 namespace ortopt {
 namespace {
+
+constexpr int kMaxMaskSteps = 16;
+constexpr int64_t kMaxMaskElements = int64_t{1} << 24;
 
 // Whether `value` is the Softmax's result, perhaps cast.
 bool IsResultOf(const Node& softmax, const Value* value) {
@@ -52,6 +58,71 @@ Outcome ScaleQueries(const Node& scores, Rewriter& rw) {
   return rw.Replace(scaling->output(), rw.Add("MatMul", {queries, scores.input(1)}), SameShape::kByConstruction);
 }
 
+// Proves that a mask holds only 0 and 1. Every layer asks about the same constant, which is read once.
+class BinaryMasks {
+ public:
+  explicit BinaryMasks(const Model&) {}
+
+  bool IsBinary(const Value* mask) {
+    for (int step = 0; step < kMaxMaskSteps; ++step) {
+      if (mask->dtype() == DType::kBool || UniformNumber(mask) == 1) return true;
+      if (mask->constant()) return IsBinary(mask->constant());
+      const Node* node = mask->producer();
+      if (!node || (MovementOf(*node) == Movement::kNone && !node->Is("Cast") && !node->Is("Trilu"))) break;
+      mask = node->input(0);
+    }
+    return false;
+  }
+
+ private:
+  bool IsBinary(const TensorPtr& tensor) {
+    const auto [verdict, is_new] = verdicts_.try_emplace(tensor);
+    if (is_new && tensor->num_elements() <= kMaxMaskElements) {
+      const std::optional<std::vector<double>> numbers = ReadDoubles(*tensor);
+      verdict->second = numbers && std::ranges::all_of(*numbers, [](double x) { return x == 0 || x == 1; });
+    }
+    return verdict->second;
+  }
+
+  absl::flat_hash_map<TensorPtr, bool> verdicts_;
+};
+
+// The number c for which `addend` is c * (1 - mask).
+std::optional<double> FillOf(Value& addend, Value& mask) {
+  if (!addend.constant()) {
+    const Formula formula = Formula::Expand(addend, {{&mask}});
+    const double fill = formula.CoefficientOf(1);
+    const bool cancels = formula.terms().size() == 2 && formula.CoefficientOf(Formula(&mask)) == -fill;
+    return cancels && !formula.RaisesRankOf(mask) ? std::optional(fill) : std::nullopt;
+  }
+  const bool is_comparable = mask.constant() && HaveSameShape(&addend, &mask);
+  if (!is_comparable || mask.constant()->num_elements() > kMaxMaskElements) return std::nullopt;
+  const std::optional<std::vector<double>> addends = ReadDoubles(*addend.constant());
+  const std::optional<std::vector<double>> kept = ReadDoubles(*mask.constant());
+  if (!addends || !kept || std::ranges::count(*kept, 0) == 0) return std::nullopt;
+  const double fill = (*addends)[std::ranges::find(*kept, 0) - kept->begin()];
+  const auto fits = [&](double term, double keeps) { return term == (keeps == 0 ? fill : 0); };
+  return std::ranges::equal(*addends, *kept, fits) ? std::optional(fill) : std::nullopt;
+}
+
+// scores * mask + c * (1 - mask) = Where(mask, scores, c)
+Outcome SelectInsteadOfBlending(const Node& product, Rewriter& rw) {
+  Value* scores = product.output();
+  for (int step = 0; step < kMaxMaskSteps && AsScaled(SoleReader(scores)); ++step)
+    scores = SoleReader(scores)->output();
+  const Node* masking = SoleReader(scores);
+  Node* sum = masking && masking->Is("Mul") ? SoleReader(masking->output()) : nullptr;
+  const int slot = sum ? masking->output()->uses().front().slot : 0;
+  if (!sum || !(sum->Is("Add") || (sum->Is("Sub") && slot == 0))) return Outcome::kNoMatch;
+  Value* mask = masking->input(1 - scores->uses().front().slot);
+  const double fill = FillOf(*sum->input(1 - slot), *mask).value_or(0) * (sum->Is("Sub") ? -1 : 1);
+  if (!(fill <= kMaskedScore) || !rw.Shared<BinaryMasks>().IsBinary(mask)) return Outcome::kNoMatch;
+  rw.InsertBefore(*sum);
+  Value* keeps = rw.Add("Cast", {mask}, {{"to", static_cast<int64_t>(DType::kBool)}});
+  Value* selected = rw.Add("Where", {keeps, scores, rw.Scalar(scores->dtype(), fill)});
+  return rw.Replace(sum->output(), selected, SameShape::kByConstruction);
+}
+
 Outcome StraightenProducts(Node& softmax, Rewriter& rw) {
   const int rank = softmax.input(0)->rank().value_or(0);
   if (NormalizeAxis(*softmax.GetInt("axis"), rank) != rank - 1) return Outcome::kNoMatch;
@@ -61,7 +132,8 @@ Outcome StraightenProducts(Node& softmax, Rewriter& rw) {
   if (scores->Is("Einsum")) return ReplaceEinsum(*scores, std::nullopt, rw);
   if (output->Is("Einsum")) return ReplaceEinsum(*output, IsResultOf(softmax, output->input(1)) ? 1 : 0, rw);
   if (!scores->Is("MatMul") || !output->Is("MatMul")) return Outcome::kNoMatch;
-  const Outcome outcome = PutProbabilitiesFirst(softmax, *output, rw);
+  Outcome outcome = PutProbabilitiesFirst(softmax, *output, rw);
+  if (outcome == Outcome::kNoMatch) outcome = SelectInsteadOfBlending(*scores, rw);
   return outcome == Outcome::kNoMatch ? ScaleQueries(*scores, rw) : outcome;
 }
 

@@ -18,6 +18,9 @@ from harness import (
 
 CONSTANTS = {
     "zero": np.float32(0),
+    "one": np.float32(1),
+    "hard": np.float32([1, 0, 1]),
+    "soft": np.float32([1, 0, 0.9999]),
     "four": np.float32(4),
     "gain": normal(8),
     "eps": np.float32(0.01),
@@ -62,7 +65,10 @@ SCORES = "kt = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, kt)"
 OUTPUT = "p = Softmax(m) y = MatMul(p, v)"
 BY_TOKEN = " ".join(f"{name}t = Transpose<perm = [0, 2, 1, 3]>({name})" for name in "qkv")
 EXPONENTIALS = "d = Sub(s, top) e = Exp(d) total = ReduceSum(e, last) p = Div(e, total) y = MatMul(p, v)"
+BLENDED = "g = Mul(s, keeps) rest = Sub(one, keeps) fill = Mul(rest, low) m = Add(fill, g)"
 FUSED = {
+    "blended with a computed mask": f"{SCORES} n = Not(hidden) keeps = Cast<to = 1>(n) {BLENDED} {OUTPUT}",
+    "blended with a constant": f"{SCORES} keeps = Identity(hard) {BLENDED} {OUTPUT}",
     "einsum": f"""{BY_TOKEN} s = Einsum<equation = "nqhd,nkhd->nhqk">(qt, kt) p = Softmax(s)
         y = Einsum<equation = "nlhd,nhql->nqhd">(vt, p)""",
     "values first": f"""{SCORES} p = Softmax(s) pt = Transpose<perm = [0, 1, 3, 2]>(p)
@@ -75,9 +81,13 @@ FUSED = {
         l = Mul(s, big) m = Where(hidden, low, l) {OUTPUT}""",
 }
 KEPT = {
+    "blended with a soft mask": f"{SCORES} keeps = Identity(soft) {BLENDED} {OUTPUT}",
+    "blended with a mask that does not cancel": f"""{SCORES} n = Not(hidden) keeps = Cast<to = 1>(n)
+        {BLENDED.replace("Sub(one,", "Sub(zero,")} {OUTPUT}""",
     "a factor for each key": f"{SCORES} m = Mul(s, by_key) {OUTPUT}",
     "divided by the scores": f"{SCORES} m = Div(by_head, s) {OUTPUT}",
-    "other keys zeroed": f"{SCORES} m = Where(hidden, low, s) g = Softmax(m) p = Where(hidden, g, zero) y = MatMul(p, v)",
+    "other keys zeroed": f"""{SCORES} m = Where(hidden, low, s) g = Softmax(m) p = Where(hidden, g, zero)
+        y = MatMul(p, v)""",
     "clipped above": f"{SCORES} m = Clip(s, lowest, eps) {OUTPUT}",
     "the maximum of another axis": f"{SCORES} top = ReduceMax<axes = [2]>(s) {EXPONENTIALS}",
     "rounded probabilities": f"{SCORES} g = Softmax(s) h = Cast<to = 16>(g) p = Cast<to = 1>(h) y = MatMul(p, v)",
