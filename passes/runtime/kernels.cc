@@ -145,7 +145,8 @@ Releases MatchKernelsOrCasts(std::string_view op, int64_t opset, TypeAt type_at,
 Releases MatchFunction(std::string_view op, int64_t opset, DType dtype, Functions functions) {
   const auto first_input = [&](Place place) { return !place.is_output && place.slot == 0 ? dtype : kUnknown; };
   const Releases expanding = MatchKernels(op, opset, first_input, true);
-  if (expanding.empty() || (op == "Swish" && dtype == kFloat16 && opset > 24)) return {};
+  // The runtime expands Swish only at opset 24 itself, and SwiGLU's body holds a Swish.
+  if (expanding.empty() || ((op == "Swish" || op == "SwiGLU") && opset > 24)) return {};
   const auto* inner = std::ranges::find(kFunctionCores, op, &FunctionCore::function);
   if (inner != kFunctionCores.end()) return expanding & MatchKernelsOrCasts(inner->op, opset, first_input, true);
   return functions == Functions::kOfAnyType || kFloatAndHalf.Contains(dtype) ? expanding : Releases();
