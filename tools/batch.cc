@@ -10,6 +10,7 @@
 #include <set>
 #include <thread>
 
+#include "absl/algorithm/container.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -29,9 +30,32 @@ namespace {
 namespace fs = std::filesystem;
 using State = BatchItem::State;
 
-// Configs and tokenizers, and not another framework's weights.
-constexpr std::string_view kCompanionExtensions[] = {".bpe", ".codes",    ".jinja", ".json",  ".md",   ".model",
-                                                     ".spm", ".tiktoken", ".txt",   ".vocab", ".yaml", ".yml"};
+// What transformers, optimum, diffusers and their kin read. Text files go by their whole name: results get published,
+// and a working folder also holds keys, notes and data.
+constexpr std::string_view kCompanionNames =
+    "added_tokens.json audio_processor_config.json chat_template.json config.json config_sentence_transformers.json "
+    "dict.txt entity_vocab.json feature_extractor_config.json genai_config.json generation_config.json merges.txt "
+    "model_index.json modules.json normalizer.json ort_config.json preprocessor_config.json processor_config.json "
+    "quantization_config.json quantize_config.json scheduler_config.json sentence_bert_config.json "
+    "special_tokens_map.json target_vocab.json tekken.json tokenizer.json tokenizer_config.json "
+    "video_preprocessor_config.json vocab-src.json vocab-tgt.json vocab.json vocab.txt";
+constexpr std::string_view kTokenizerExtensions = ".bpe .codes .jinja .model .spm .tiktoken .vocab";
+// A file of these kinds may be missed, so leaving it behind gets a warning.
+constexpr std::string_view kTextExtensions = ".json .txt .yaml .yml";
+
+bool IsListed(std::string_view word, std::string_view list) {
+  return absl::c_linear_search(absl::StrSplit(list, ' '), word);
+}
+
+void WarnOfFilesLeft(std::vector<std::string> names, const fs::path& folder, BatchPlan& plan) {
+  constexpr size_t kMaxListed = 10;
+  const size_t count = names.size();
+  if (count == 0) return;
+  names.resize(std::min(count, kMaxListed));
+  if (count > kMaxListed) names.push_back(absl::StrCat("and ", count - kMaxListed, " more"));
+  plan.warnings.push_back(absl::StrCat(
+      folder.string(), ": not copied, being no known config or tokenizer file: ", absl::StrJoin(names, ", ")));
+}
 
 fs::path Resolved(const fs::path& path) {
   std::error_code ignored;
@@ -68,17 +92,20 @@ absl::Status AddFolder(const fs::path& folder, const fs::path& destination, cons
   }
   if (error) return absl::ErrnoToStatus(error.value(), absl::StrCat("cannot list '", folder.string(), "'"));
   const size_t earlier_models = plan.models.size();
+  std::vector<std::string> left;
   for (const fs::path& file : files) {
     const std::string extension = absl::AsciiStrToLower(file.extension().string());
     const FilePair pair{file, destination / file.lexically_relative(folder)};
     if (extension == ".onnx") plan.models.push_back(pair);
-    if (std::ranges::count(kCompanionExtensions, extension) == 0) continue;
-    if (fs::is_regular_file(file, ignored) && StaysInside(file, root)) {
+    if (!IsListed(file.filename().string(), kCompanionNames) && !IsListed(extension, kTokenizerExtensions)) {
+      if (IsListed(extension, kTextExtensions)) left.push_back(file.lexically_relative(folder));
+    } else if (fs::is_regular_file(file, ignored) && StaysInside(file, root)) {
       plan.companions.push_back(pair);
     } else {
       plan.warnings.push_back(absl::StrCat(file.string(), " was not copied: it leads to no file inside the folder"));
     }
   }
+  WarnOfFilesLeft(std::move(left), folder, plan);
   if (plan.models.size() > earlier_models) return absl::OkStatus();
   return absl::NotFoundError(absl::StrCat("the folder '", folder.string(), "' holds no .onnx file"));
 }
@@ -200,6 +227,14 @@ absl::StatusOr<BatchPlan> PlanBatch(const std::vector<fs::path>& inputs, const f
   return plan;
 }
 
+bool BatchPlan::Touches(const fs::path& file) const {
+  const fs::path resolved = Resolved(file);
+  const auto is_it = [&](const FilePair& files) {
+    return Resolved(files.input) == resolved || Resolved(files.output) == resolved;
+  };
+  return std::ranges::any_of(models, is_it) || std::ranges::any_of(companions, is_it);
+}
+
 std::string_view Name(State state) {
   return state == State::kOptimized ? "optimized" : state == State::kUpToDate ? "up to date" : "failed";
 }
@@ -216,7 +251,8 @@ absl::Status CopyCompanion(const FilePair& files) {
   char chunk[1 << 16];
   while (stream) text.append(chunk, stream.read(chunk, sizeof chunk).gcount());
   if (!stream.eof()) return absl::ErrnoToStatus(errno, absl::StrCat("cannot read '", files.input.string(), "'"));
-  return WriteTextFile(files.output, text);
+  std::error_code ignored;
+  return WriteTextFile(files.output, text, fs::status(files.input, ignored).permissions() | fs::perms::owner_write);
 }
 
 bool BatchReport::ok() const {

@@ -23,6 +23,9 @@ struct BatchPlan {
   std::vector<FilePair> models;
   std::vector<FilePair> companions;
   std::vector<std::string> warnings;
+
+  // Whether `file` is among the inputs or the outputs.
+  bool Touches(const std::filesystem::path& file) const;
 };
 
 // `inputs` are models and folders. The contents of a folder go straight into `output`; with several folders, each gets

@@ -1,5 +1,6 @@
 #include "tools/files.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -27,12 +28,14 @@ absl::Status CheckWritable(const fs::path& path) {
   return access((folder / ".").c_str(), W_OK) == 0 ? absl::OkStatus() : CannotWrite(path, errno);
 }
 
-absl::Status WriteTextFile(const fs::path& path, std::string_view text) {
+absl::Status WriteTextFile(const fs::path& path, std::string_view text, fs::perms permissions) {
   std::error_code ignored;  // Opening the file reports a folder that is missing.
   fs::create_directories(path.parent_path(), ignored);
   const std::string temporary = absl::StrCat(path.string(), ".", gettid(), ".tmp");
   fs::remove(temporary, ignored);  // A killed process may have had this number.
-  std::FILE* file = std::fopen(temporary.c_str(), "wx");
+  const mode_t mode = static_cast<mode_t>(permissions) & 0666;
+  const int descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+  std::FILE* file = descriptor < 0 ? nullptr : fdopen(descriptor, "w");
   if (!file) return CannotWrite(path, errno);
   const bool written = std::fwrite(text.data(), 1, text.size(), file) == text.size();
   if (std::fclose(file) == 0 && written && std::rename(temporary.c_str(), path.c_str()) == 0) return absl::OkStatus();

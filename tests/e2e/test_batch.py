@@ -88,3 +88,22 @@ def test_links_are_copied_from_a_hugging_face_cache_and_not_from_elsewhere(expor
     assert "vocab.txt was not copied" in ortopt(snapshot, "-o", tmp_path / "out").stderr
     assert files_in(tmp_path / "out") == ["config.json", "encoder.onnx", "ortopt-report.json"]
     assert not (tmp_path / "out" / "config.json").is_symlink()
+
+
+def test_only_known_configs_are_copied_and_they_stay_as_private_as_they_were(export, tmp_path):
+    for name in ("credentials.json", "db_config.json", "secrets.yaml", "README.md", "spiece.model"):
+        (export / name).write_text(name)
+    (export / "config.json").chmod(0o600)
+    out = tmp_path / "out"
+    assert "credentials.json, db_config.json, secrets.yaml" in ortopt(export, "-o", out).stderr
+    others = [name for name in files_in(out) if "onnx" not in name]
+    assert others == ["config.json", "merges.txt", "ortopt-report.json", "spiece.model"]
+    assert (out / "config.json").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("folder", ["export", "out"])
+def test_the_report_does_not_overwrite_a_config(export, tmp_path, folder):
+    done = ortopt(export, "-o", tmp_path / "out", "--report", tmp_path / folder / "config.json", status=1)
+    assert "the report would overwrite" in done.stderr
+    assert (export / "config.json").read_text() == "config.json"
+    assert not (tmp_path / "out").exists()

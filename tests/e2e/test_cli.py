@@ -74,6 +74,7 @@ def test_a_pipeline_file_names_files_relative_to_itself_and_the_command_line_win
         ("model.onnx -o out.onnx --target ort-0.1", 2, "ort-0.1"),
         ("model.onnx -o out.onnx --rtol 1", 2, "--verify"),
         ("model.onnx -o out.onnx --verify --rtol nan", 2, "--rtol"),
+        ("simplify model.onnx a.onnx -o out.onnx", 2, "excludes"),
         ("model.onnx -o out.onnx --report r.txt", 2, ".json or .html"),
         ("model.onnx -o out.onnx --pipeline good.json --report ./good.json", 2, "would overwrite"),
         ("--target onnx check model.onnx", 2, "must come first"),
@@ -173,16 +174,30 @@ def test_the_json_report_holds_the_counts_and_the_block(gpt2_tiny, tmp_path):
     assert [node["op"] for node in report["block_before"]["nodes"]].count("Softmax") == 1
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+@pytest.mark.parametrize("option", ["--passes", "--pipeline", "--target"])
+def test_an_empty_value_does_not_stand_for_the_default(gpt2_tiny, tmp_path, option):
+    assert "is empty" in ortopt(gpt2_tiny, "-o", tmp_path / "out.onnx", option, "", status=2).stderr
+
+
+def test_the_page_holds_names_as_text(hostile, tmp_path):
+    ortopt(hostile, "-o", tmp_path / "out.onnx", "--report", tmp_path / "r.html")
+    assert_names_are_text((tmp_path / "r.html").read_text())
+
+
+def assert_names_are_text(page):
+    assert "<title>ortopt: &lt;b&gt;.onnx</title>" in page
+    assert "&lt;script&gt;" in page
+    assert not {"script", "img", "link", "a"} & set(re.findall(r"<(\w+)", page))
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="the report is not tested in a browser; install chromium")
 def test_the_page_shows_names_as_text_in_a_browser(hostile, tmp_path):
     ortopt(hostile, "-o", tmp_path / "out.onnx", "--report", tmp_path / "r.html")
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     browser = ["chromium", "--headless", "--no-sandbox", "--disable-gpu", f"--user-data-dir={tmp_path / 'profile'}"]
     command = [*browser, *offline, "--dump-dom", (tmp_path / "r.html").as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    assert "<title>ortopt: &lt;b&gt;.onnx</title>" in page
-    assert "&lt;script&gt;" in page
-    assert not {"script", "img", "link", "a"} & set(re.findall(r"<(\w+)", page))
+    assert_names_are_text(page)
     assert re.findall(r'<section id="(\w+)"', page) == ["passes", "bytes", "operators", "declined", "block"]
     assert page.count("<svg") == 2
 

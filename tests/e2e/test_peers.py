@@ -143,6 +143,7 @@ def test_an_export_step_is_skipped_with_a_note_and_the_others_run(tmp_path):
         ({"passes": {"f": {"type": "OrtTransformersOptimization", "input_int32": True}}}, "sets 'input_int32'"),
         ({"passes": {"f": {"type": "OrtTransformersOptimization", "float16": "yes"}}}, "for 'float16'"),
         ({"passes": {"q": {"type": "OnnxDynamicQuantization", "op_types_to_quantize": ["Conv"]}}}, "quantizes Conv"),
+        ({"target": "gpu_box"}, "targets 'gpu_box'"),
         ({"search_strategy": {"sampler": "tpe"}}, "sets 'search_strategy'"),
         ({"execution_providers": ["QNNExecutionProvider"]}, "QNNExecutionProvider"),
     ],
@@ -151,3 +152,15 @@ def test_what_olive_does_and_ortopt_does_not_is_refused_by_name(tmp_path, change
     error = ortopt("--pipeline", write_workflow(tmp_path, WORKFLOW | change), status=1, cwd=tmp_path).stderr
     assert "olive.json:" in error
     assert words in error
+
+
+def test_the_storage_keys_of_a_skipped_export_step_hold(tmp_path):
+    source = save_model(tmp_path, LINEAR, {"w": normal(128, 64)})
+    export = {"type": "OnnxConversion", "save_as_external_data": True, "external_data_name": "w.bin"}
+    file = write_workflow(tmp_path, {"passes": {"export": export}})
+    assert "not called 'w.bin'" in ortopt("--pipeline", file, source, "-o", tmp_path / "out.onnx").stderr
+    assert (tmp_path / "out.onnx_data").exists()
+
+
+def test_a_tolerance_without_a_check_gets_a_note(conv, tmp_path):
+    assert "no effect" in ortopt("simplify", conv, tmp_path / "out.onnx", "--check-rtol", 1).stderr

@@ -40,6 +40,7 @@ CHECKED = {
     "unknown IR": (text(RELU, ir=99), None),
     "mixed types": (text(MISTYPED_BRANCH), True),
     "no kernel": (text("(double[2] x) => (double[2] y) { y = com.microsoft.Gelu(x) }"), None),
+    "Swish": (text(RELU.replace("Relu", "Swish"), ir=11, opset=25), None),
     "shape conflict": (text("(float[2,3] a, float[4,5] b) => (float[2,5] y) { y = MatMul(a, b) }"), False),
     "dangling name": (text("(float[2] x) => (float[2] y) { y = Add(x, nothing) }"), False),
     "duplicate name": (text("(float[2] x) => (float[2] y) { y = Relu(x) y = Neg(x) }"), False),
@@ -147,6 +148,16 @@ def test_a_source_that_cannot_run_is_not_verified(tmp_path, graph, words):
     done = ortopt(source, "-o", tmp_path / "out.onnx", "--verify")
     assert "NOT VERIFIED" in done.stdout
     assert words in done.stderr
+
+
+def test_a_random_output_does_not_excuse_a_wrong_one(tmp_path):
+    graph = "(float[8] x) => (float[8] noise, float[8] y) { noise = RandomNormalLike(x) y = Sin(x) }"
+    source = save_model(tmp_path, text(graph))
+    other = save_model(tmp_path, text(graph.replace("Sin", "Cos")), name="other.onnx")
+    assert as_json("verify", source, source, status=1)["verdict"] == "not verified"
+    result = as_json("verify", source, other, status=1)
+    assert result["verdict"] == "mismatch"
+    assert "output 'y'" in result["reason"]
 
 
 def test_a_runtime_that_never_answers_is_stopped(tmp_path):

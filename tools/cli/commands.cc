@@ -149,6 +149,10 @@ absl::StatusOr<BatchReport> BatchWithProgress(OptimizeOptions options, const Arg
   std::vector<fs::path> inputs(arguments.models.begin(), arguments.models.end());
   if (inputs.empty()) inputs = {options.pipeline.input};
   ABSL_ASSIGN_OR_RETURN(const BatchPlan plan, PlanBatch(inputs, options.pipeline.output));
+  for (const std::string& report : arguments.reports) {
+    if (!plan.Touches(report)) continue;
+    return absl::InvalidArgumentError(absl::StrCat("the report would overwrite '", report, "'; give it another name"));
+  }
   ABSL_RETURN_IF_ERROR(CheckWritable(options.pipeline.output / kBatchReportName));
   ProgressBar bar(!arguments.quiet);
   options.progress = bar.callback();
@@ -268,6 +272,9 @@ int RunSimplify(const Arguments& arguments) {
   if (!source.ok()) return Fail(source.status());
   absl::StatusOr<Pipeline> pipeline = SimplifyPipeline(request, *source->model);
   if (!pipeline.ok()) return WrongUsage(pipeline.status().message());
+  if (!arguments.verify && (arguments.rtol || arguments.atol)) {
+    pipeline->notes.emplace_back("--check-rtol and --check-atol have no effect without --model-check");
+  }
   return RunPipeline(*std::move(pipeline), arguments, *std::move(source));
 }
 

@@ -18,9 +18,13 @@ void AddPositional(CLI::App& app, const char* name, std::string& value, const ch
   app.add_option(name, value, help)->option_text(" ")->required();
 }
 
+// An unset shell variable must not stand for the default.
+std::string RefuseEmpty(const std::string& value) { return value.empty() ? "its value is empty" : ""; }
+
 void AddTarget(CLI::App& app, Arguments& arguments) {
   app.add_option("--target", arguments.target, "Where it must run: auto, ort-1.16 and up, ort, or onnx [auto]")
-      ->option_text("TARGET");
+      ->option_text("TARGET")
+      ->check(RefuseEmpty);
   app.add_option("--provider", arguments.provider, "cpu or cuda, if only that one matters")->option_text("NAME");
 }
 
@@ -38,9 +42,10 @@ CLI::Option* AddOutput(CLI::App& app, Arguments& arguments) {
 
 void AddPipeline(CLI::App& app, Arguments& arguments, const std::string& preset) {
   CLI::Option* pipeline = app.add_option("--pipeline", arguments.pipeline, "A preset or a JSON file [" + preset + "]");
-  pipeline->option_text("NAME|FILE");
+  pipeline->option_text("NAME|FILE")->check(RefuseEmpty);
   app.add_option("--passes", arguments.passes, "Passes to run instead: names with commas, or JSON")
       ->option_text("LIST")
+      ->check(RefuseEmpty)
       ->excludes(pipeline);
   AddTarget(app, arguments);
   app.add_flag("--explain", arguments.explain, "Say why rewrites were declined");
@@ -125,11 +130,11 @@ void AddSimplify(CLI::App& app, Arguments& arguments) {
     }
   };
   AddPositional(app, "INPUT", arguments.input, "The model to simplify");
-  app.add_option("OUTPUT", arguments.output, "Where to write the result")->option_text(" ");
+  CLI::Option* output = app.add_option("OUTPUT", arguments.output, "Where to write the result")->option_text(" ");
   app.add_option_function<int>(
          "CHECK_N", [&](int count) { arguments.verify |= count > 0; }, "Above 0, as --verify")
       ->option_text(" ");
-  AddOutput(app, arguments);
+  AddOutput(app, arguments)->excludes(output);
   app.add_option_function<Words>("--skip-optimization,--skip-optimizer", skip,
                                  "Rewrites to skip; with no names, all but folding")
       ->expected(0, -1)

@@ -93,6 +93,7 @@ class Settings {
     return status_;
   }
 
+  const absl::Status& status() const { return status_; }
   std::string_view origin() const { return origin_; }
 
  private:
@@ -233,7 +234,12 @@ void TranslateStorage(Settings& pass, Pipeline& pipeline) {
   const bool one_file = pass.Get<bool>("all_tensors_to_one_file").value_or(true);
   const ByteSize threshold{pass.Get<int64_t>("size_threshold").value_or(1024)};
   pass.NoteUnused({"convert_attribute"}, pipeline);
+  const std::optional<std::string> name = pass.Get<std::string>("external_data_name");
   if (!pass.Get<bool>("save_as_external_data").value_or(false)) return;
+  if (name && one_file) {
+    pipeline.notes.push_back(
+        absl::StrCat("the data file is not called '", *name, "', but after the result, as in model.onnx_data"));
+  }
   pass.Check(
       Append(pipeline, "reshard",
              {{"layout", std::string(one_file ? "one-file" : "file-per-tensor")}, {"size_threshold", threshold}}));
@@ -246,7 +252,8 @@ absl::Status TranslatePass(const JsonValue& json, const std::string& name, std::
   if (absl::EqualsIgnoreCase(type, "OnnxConversion") || absl::EqualsIgnoreCase(type, "OptimumConversion")) {
     pipeline.notes.push_back(
         absl::StrCat("Olive pass '", name, "' exports to ONNX, so it is skipped; the input must be an ONNX model"));
-    return absl::OkStatus();
+    TranslateStorage(pass, pipeline);
+    return pass.status();  // Its other keys concern the export.
   }
   const auto known =
       std::ranges::find_if(kPasses, [&](const OlivePass& p) { return absl::EqualsIgnoreCase(p.type, type); });
@@ -288,7 +295,11 @@ void FindProviders(const JsonValue& json, std::set<std::string>& providers) {
 
 void TranslateTarget(Settings& workflow, Pipeline& pipeline) {
   const JsonValue *systems = workflow.Take("systems"), *target = workflow.Take("target");
-  if (target && target->As<std::string>()) target = systems ? systems->Find(*target->As<std::string>()) : nullptr;
+  if (const std::string* name = target ? target->As<std::string>() : nullptr) {
+    const JsonValue* system = systems ? systems->Find(*name) : nullptr;
+    if (!system) workflow.Refuse(*target, absl::StrCat("targets '", *name, "', which is not among its 'systems'"));
+    target = system;
+  }
   std::set<std::string> providers;
   for (const JsonValue* place : {target, workflow.Take("execution_providers")}) {
     if (place) FindProviders(*place, providers);

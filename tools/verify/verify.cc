@@ -199,7 +199,8 @@ absl::Status Verifier::RunSource(std::vector<Feed> candidates) {
   return absl::OkStatus();
 }
 
-absl::Status Verifier::RunResult(const fs::path& path, const Model& result, Verification& verification) {
+absl::Status Verifier::RunResult(const fs::path& path, const Model& result, const Names& unsteady,
+                                 Verification& verification) {
   std::vector<Feed> feeds;
   for (const Feed& feed : feeds_) feeds.push_back(Adapt(feed, result));
   const auto runs = runtime_.Run(path, feeds);
@@ -216,7 +217,7 @@ absl::Status Verifier::RunResult(const fs::path& path, const Model& result, Veri
       continue;
     }
     for (const OutputError& error : CompareOutputs(expected_[i], *(*runs)[i], tolerance_)) {
-      if (options_.allow_fewer_outputs && !(*runs)[i]->contains(error.output)) continue;
+      if ((*runs)[i]->contains(error.output) ? unsteady.contains(error.output) : options_.allow_fewer_outputs) continue;
       if (Differs(error))
         mismatch(i, absl::StrCat("output '", error.output, "' ", error.mismatch, ", on ", feeds[i].label));
       OutputError& kept = worst[error.output];
@@ -235,7 +236,7 @@ absl::StatusOr<Verification> Verifier::Compare(const fs::path& result) {
   }
   Verification verification{Verdict::kNotVerified, "", runtime_.version(), tolerance_};
   if (!feeds_.empty()) {
-    ABSL_RETURN_IF_ERROR(RunResult(result, *loaded.model, verification));
+    ABSL_RETURN_IF_ERROR(RunResult(result, *loaded.model, {}, verification));
   }
   if (verification.reason.empty()) {
     verification.reason = why_not_.empty() && verification.outputs.empty() ? "there is no output to compare" : why_not_;
@@ -245,14 +246,28 @@ absl::StatusOr<Verification> Verifier::Compare(const fs::path& result) {
   verification.verdict = Verdict::kMismatch;
   if (std::ranges::none_of(verification.outputs, Differs)) return verification;
 
-  // A source that draws random numbers differs from itself.
-  ABSL_ASSIGN_OR_RETURN(const auto again, runtime_.Run(source_, feeds_));
-  const absl::StatusOr<Tensors>& outputs = again[failed_feed_];
-  if (outputs.ok() && std::ranges::any_of(CompareOutputs(expected_[failed_feed_], *outputs, tolerance_), Differs)) {
-    verification.verdict = Verdict::kNotVerified;
-    verification.reason = "the source gives other outputs each time it runs";
+  ABSL_ASSIGN_OR_RETURN(const Names unsteady, FindUnsteadyOutputs());
+  if (unsteady.empty()) return verification;
+  // Random outputs say nothing, but excuse none of the others.
+  Verification steady{Verdict::kMismatch, "", runtime_.version(), tolerance_};
+  ABSL_RETURN_IF_ERROR(RunResult(result, *loaded.model, unsteady, steady));
+  if (steady.reason.empty()) {
+    steady.verdict = Verdict::kNotVerified;
+    steady.reason = absl::StrCat("the source gives other outputs each time it runs, such as '", *unsteady.begin(), "'");
   }
-  return verification;
+  return steady;
+}
+
+absl::StatusOr<Verifier::Names> Verifier::FindUnsteadyOutputs() const {
+  ABSL_ASSIGN_OR_RETURN(const auto again, runtime_.Run(source_, feeds_));
+  Names names;
+  for (size_t i = 0; i < feeds_.size(); ++i) {
+    if (!again[i].ok()) continue;
+    for (const OutputError& error : CompareOutputs(expected_[i], *again[i], tolerance_)) {
+      if (Differs(error)) names.insert(error.output);
+    }
+  }
+  return names;
 }
 
 absl::StatusOr<std::string> Verifier::FindDivergence(const fs::path& before, const fs::path& after,

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -66,11 +67,16 @@ class Verifier {
                                              const std::filesystem::path& scratch) const;
 
  private:
+  using Names = std::set<std::string>;
+
   Verifier(std::filesystem::path source, VerifyOptions options, OnnxRuntime runtime);
 
   absl::Status Prepare(const Model& result);
   absl::Status RunSource(std::vector<Feed> candidates);
-  absl::Status RunResult(const std::filesystem::path& path, const Model& result, Verification& verification);
+  absl::Status RunResult(const std::filesystem::path& path, const Model& result, const Names& unsteady,
+                         Verification& verification);
+  // The outputs in which the source differs from itself, as it does if it draws random numbers.
+  absl::StatusOr<Names> FindUnsteadyOutputs() const;
 
   std::filesystem::path source_;
   VerifyOptions options_;
