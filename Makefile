@@ -37,7 +37,7 @@ wheel: $(SETUP_ENV) $(BUILD_ENV)
 	.venv-setup/bin/python -m pip wheel --no-deps --wheel-dir dist .
 
 # Too long for `make test`: it builds the library twice more.
-check-wheel: wheel $(TEST_ENV) $(BENCH_ENV)
+check-wheel: wheel $(TEST_ENV)
 	.venv/bin/python -m pytest tests/wheel
 
 # The demo also installs the runtime that --verify loads, so that the next command works.

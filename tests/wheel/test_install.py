@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -21,8 +22,18 @@ assert ortopt.__file__.startswith(sys.prefix) and ".deps" not in open("/proc/sel
 """
 
 
+@pytest.fixture(scope="module")
+def torch_folder():
+    """PyPI's torch is gigabytes, so both environments share one."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "--no-compile", "--target", folder, "torch"], check=True
+        )
+        yield folder
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_pip_install(source, tmp_path):
+def test_pip_install(source, torch_folder, tmp_path):
     def run(*command, env=None):
         done = subprocess.run([str(part) for part in command], capture_output=True, text=True, cwd=tmp_path, env=env)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -32,9 +43,8 @@ def test_pip_install(source, tmp_path):
     run(sys.executable, "-m", "venv", programs.parent)
     package = max((ROOT / "dist").glob("*.whl"), key=os.path.getmtime) if source == "wheel" else f"git+{ROOT.as_uri()}"
     run(programs / "pip", "install", package, "onnx", "onnxruntime")
-    # torch is borrowed from the benchmarks' environment, since it is gigabytes to install.
     site_packages = Path(f"lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages")
-    (programs.parent / site_packages / "torch.pth").write_text(str(ROOT / ".venv-bench" / site_packages))
+    (programs.parent / site_packages / "torch.pth").write_text(torch_folder)
 
     assert (programs / "ortopt").read_bytes().startswith(b"\x7fELF")
     assert ".deps" not in run("ldd", programs / "ortopt")
