@@ -47,12 +47,6 @@ absl::Status FitAttribute(const Op& op, Attribute& attribute) {
   return Refuse("the attribute '", attribute.name, "' of ", op.name, " has another type");
 }
 
-absl::Status CheckMayOmit(const Op& op, int slot) {
-  const Signature::Parameter* parameter = op.signature ? op.signature->input(slot) : nullptr;
-  if (!parameter || parameter->arity != Signature::Parameter::Arity::kVariadic) return absl::OkStatus();
-  return Refuse("input ", slot, " of ", op.name, " cannot be omitted");
-}
-
 // The node after the last producer of `inputs` in `graph`.
 Node& EarliestPlace(const Graph& graph, std::span<Value* const> inputs) {
   const Node* last = nullptr;
@@ -116,10 +110,6 @@ absl::StatusOr<Node*> InsertNode(Graph& graph, NewNode spec) {
     return Refuse("a node has from 1 to ", kMaxOutputs, " outputs, not ", spec.num_outputs);
   }
   for (Attribute& attribute : spec.attributes) ABSL_RETURN_IF_ERROR(FitAttribute(op, attribute));
-  for (int slot = 0; slot < std::max<int>(std::ssize(spec.inputs), 1); ++slot) {
-    if (slot < std::ssize(spec.inputs) && spec.inputs[slot]) continue;
-    ABSL_RETURN_IF_ERROR(CheckMayOmit(op, slot));
-  }
   Node& place = EarliestPlace(graph, spec.inputs);
   for (const Value* input : spec.inputs) {
     if (input && !place.Sees(*input)) return CannotSee(absl::StrCat("a new ", spec.op, " node"), *input);
@@ -146,7 +136,6 @@ absl::Status EraseNode(Node& node) {
 absl::Status ConnectInput(Node& node, int slot, Value* value) {
   if (slot < 0 || slot > std::ssize(node.inputs())) return Refuse(node.Describe(), " has no input ", slot);
   if (value && !node.Sees(*value)) return CannotSee(node.Describe(), *value);
-  ABSL_RETURN_IF_ERROR(value ? absl::OkStatus() : CheckMayOmit(node.op(), slot));
   node.SetInput(slot, value);
   return absl::OkStatus();
 }
