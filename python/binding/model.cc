@@ -221,6 +221,7 @@ void BindOptions(nb::module_& module) {
                   nb::arg("skip_shape_inference"), nb::arg("input_shapes"), nb::arg("unused_outputs"),
                   nb::arg("max_size").none(), nb::arg("mutable_initializer"), nb::arg("opset").none())
       .def("copy", [](const OptimizeOptions& self) { return self; })
+      .def_prop_ro("notes", [](const OptimizeOptions& self) { return self.pipeline.notes; })
       .def("add_steps", AddSteps)
       .def("add_function", AddFunction)
       .def("set_target", SetTarget, nb::arg("target").none(), nb::arg("provider").none())

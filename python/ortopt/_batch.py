@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import time
+import warnings
 from collections.abc import Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 from . import _core
 from ._model import Pipeline, StrPath, Verify, make_options
-from .errors import OptimizeError
+from .errors import ModelWarning, OptimizeError
 
 
 def optimize_many(
@@ -47,7 +48,9 @@ def optimize_many(
     start = time.monotonic()
     job = _Job.of(pipeline, target, provider, verify, force)
     inputs = [models] if isinstance(models, str | os.PathLike) else models
-    pairs, companions, warnings = _core.plan_batch([Path(path).absolute() for path in inputs], Path(output).absolute())
+    pairs, companions, plan_warnings = _core.plan_batch(
+        [Path(path).absolute() for path in inputs], Path(output).absolute()
+    )
     futures: list[Future[dict[str, Any]]] = []
     try:
         futures.extend(executor.submit(_update_model, source, result, job) for source, result in pairs)
@@ -57,12 +60,15 @@ def optimize_many(
             future.cancel()
         raise
     copied, errors = _copy_companions(companions)
+    doubts = [f"{item['input']}: {item['message']}" for item in items if item["message"] and item["state"] != "failed"]
+    for message in [*plan_warnings, *doubts]:
+        warnings.warn(message.strip(), ModelWarning, stacklevel=2)
     return {
         "ortopt": _core.VERSION,
         "seconds": time.monotonic() - start,
         "models": items,
         "copied": copied,
-        "warnings": warnings,
+        "warnings": plan_warnings,
         "errors": errors,
     }
 
@@ -83,6 +89,8 @@ class _Job:
         if isinstance(verify, Verify):
             verify = dataclasses.replace(verify, inputs=[Path(path).absolute() for path in verify.paths()])
         if isinstance(pipeline, str | os.PathLike):
+            for note in options.notes:  # They are no part of the JSON.
+                warnings.warn(note, ModelWarning, stacklevel=3)
             return _Job(json.loads(options.to_json()), target, provider, verify, force)
         # Nothing shows whether a function has changed since the last run.
         return _Job(pipeline, target, provider, verify, force or any(map(callable, pipeline)))

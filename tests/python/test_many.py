@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import ortopt
-from harness import GPT2_TINY
+from harness import GPT2_TINY, save_model
 
 NAMES = [f"part-{index % 2}/model-{index}.onnx" for index in range(6)]
 
@@ -49,6 +49,16 @@ def test_a_bad_model_stops_no_other_and_a_rerun_skips(models, tmp_path):
     assert (
         states(ortopt.optimize_many([models], tmp_path / "out", pipeline="simplify")) == ["failed"] + ["up to date"] * 6
     )
+
+
+def test_what_the_command_would_say_is_a_warning(tmp_path):
+    text = '<ir_version: 8, opset_import: ["" : 17, "my" : 1]> g (float[2] x) => (float[2] y) { y = my.Op(x) }'
+    workflow = tmp_path / "olive.json"
+    workflow.write_text('{"passes": {"export": {"type": "OnnxConversion"}, "tidy": {"type": "OnnxPeepholeOptimizer"}}}')
+    with pytest.warns(ortopt.ModelWarning) as caught:
+        ortopt.optimize_many(save_model(tmp_path, text), tmp_path / "out", pipeline=workflow, verify=True)
+    messages = " ".join(str(warning.message) for warning in caught).lower()
+    assert "export" in messages and "not verified" in messages
 
 
 def test_a_wrong_pipeline_is_one_error(models, tmp_path):

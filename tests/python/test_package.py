@@ -145,9 +145,10 @@ def test_other_threads_run_meanwhile_and_cannot_touch_the_model():
 
 
 def test_an_interrupt_stops_the_pipeline(tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
     with pytest.raises(KeyboardInterrupt):
-        ortopt.optimize(GPT2_TINY, tmp_path / "out.onnx", pipeline=[lambda _: timer.start(), *["simplify"] * 20000])
+        ortopt.optimize(GPT2_TINY, tmp_path / "out.onnx", pipeline=[lambda _: timer.start(), *["simplify"] * 5000])
     assert not list(tmp_path.iterdir())
 
 
