@@ -36,6 +36,7 @@ Value& Graph::AddInitializer(std::string initializer_name, TensorPtr tensor) {
   if (tensor) value.facts_ = ConstantFacts(tensor);
   value.initializer_ = std::move(tensor);
   initializers_.push_back(&value);
+  model_->pruned_revision = -1;
   return value;
 }
 
@@ -103,8 +104,7 @@ Node& Graph::AddNode(Node& before, const Op& op, std::span<Value* const> inputs,
   Node& node = model_->NewNode(*this, op);
   Link(node, before);
   node.attributes_ = std::move(attributes);
-  for (Graph* subgraph : node.Subgraphs()) subgraph->owner_ = &node;
-  node.UpdateKnown();
+  node.AttributesChanged();
   node.SetInputs(inputs);
   for (int slot = 0; slot < num_outputs; ++slot) node.AddOutput(slot);
   node.Edited();
@@ -167,6 +167,7 @@ void Graph::Link(Node& node, Node& before) {
 
 void ForEachGraph(Graph& graph, absl::FunctionRef<void(Graph&)> visit) {
   visit(graph);
+  if (graph.model().num_graphs() == 1) return;
   for (const Node& node : graph.nodes()) {
     for (Graph* subgraph : node.Subgraphs()) ForEachGraph(*subgraph, visit);
   }

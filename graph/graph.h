@@ -85,7 +85,7 @@ class Value {
 
 class Node {
  public:
-  Node(int id, Graph& graph, const Op& op) : id_(id), graph_(&graph), op_(&op) {}
+  Node(int id, Graph& graph, const Op& op) : graph_(&graph), op_(&op), id_(id) {}
   Node(const Node&) = delete;
 
   int id() const { return id_; }  // Dense within the model.
@@ -133,7 +133,11 @@ class Node {
 
   // Null before the first node; the sink after the last.
   Node* previous() const { return previous_->is_sink() ? nullptr : previous_; }
-  Node* next() const;
+  Node* next() const {
+    Node* node = next_;
+    while (node->removed_ && !node->is_sink()) node = node->next_;  // A removed node still points to its successor.
+    return node;
+  }
   // Both must be in one graph. Takes constant time.
   bool Precedes(const Node& other) const { return order_ < other.order_; }
   // This node, or the one in `graph` whose subgraphs hold it; null if there is none.
@@ -159,30 +163,37 @@ class Node {
   void MarkStale();
   void MarkInferred() { stale_ = false; }
 
-  std::string name;
-  AnnotationsPtr annotations;
-  bool defective = false;  // Inference found a contradiction here.
-
  private:
   friend class Graph;
   friend class Model;
 
   void Edited();
-  void UpdateKnown();
+  void AttributesChanged();
 
+  // What a walk over the graph reads comes first, in one cache line.
+  Node* next_ = this;
+  Node* previous_ = this;
+  Graph* graph_;
+  const Op* op_;
   int id_;
   bool known_ = false;
   bool stale_ = false;
   bool removed_ = false;
-  Graph* graph_;
-  const Op* op_;
-  Node* previous_ = this;
-  Node* next_ = this;
-  uint64_t order_ = 0;
+  bool has_subgraphs_ = false;
+
+ public:
+  bool defective = false;  // Inference found a contradiction here.
+
+ private:
+  absl::InlinedVector<Value*, 1> outputs_;
   absl::InlinedVector<Value*, 3> inputs_;
   absl::InlinedVector<int, 3> use_positions_;  // Where each input's use list holds this node, to unlink at once.
-  absl::InlinedVector<Value*, 1> outputs_;
+  uint64_t order_ = 0;
   Attributes attributes_;
+
+ public:
+  std::string name;
+  AnnotationsPtr annotations;
 };
 
 // Iteration survives removing any node, the current one included, and inserting before the current one.

@@ -32,7 +32,7 @@ void Model::SetOpsets(std::vector<OpsetImport> opsets) {
   if (!any_changed) return;
   for (Node& node : nodes_) {
     if (node.removed() || !changed[node.op().id]) continue;
-    node.UpdateKnown();
+    node.AttributesChanged();
     node.Edited();
   }
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory_resource>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -63,10 +64,12 @@ class Model {
   // Ids are below these.
   int num_value_ids() const { return static_cast<int>(values_.size()); }
   int num_node_ids() const { return static_cast<int>(nodes_.size()); }
+  int num_graphs() const { return static_cast<int>(graphs_.size()); }
   // Grows with every edit of a graph.
   int64_t revision() const { return revision_; }
 
   int64_t source_revision = -1;  // revision() when it was read. The writer renames nothing in an unchanged model.
+  int64_t pruned_revision = -1;  // revision() when dead code was last removed.
   int64_t ir_version = 0;
   std::vector<Function> functions;
   AnnotationsPtr annotations;
@@ -89,8 +92,11 @@ class Model {
   std::vector<OpsetImport> opsets_;
   std::deque<Op> ops_;
   absl::flat_hash_map<std::string, const Op*> ops_by_key_;
-  std::deque<Node> nodes_;
-  std::deque<Value> values_;
+  // Nodes lie side by side, and so do values, so that a walk over a large graph does not wait for memory.
+  std::pmr::monotonic_buffer_resource node_memory_;
+  std::pmr::monotonic_buffer_resource value_memory_;
+  std::pmr::deque<Node> nodes_{&node_memory_};
+  std::pmr::deque<Value> values_{&value_memory_};
   std::deque<Graph> graphs_;
   Graph* graph_;
 };

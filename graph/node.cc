@@ -76,6 +76,7 @@ std::string_view Node::GetString(std::string_view attribute) const {
 
 absl::InlinedVector<Graph*, 2> Node::Subgraphs() const {
   absl::InlinedVector<Graph*, 2> graphs;
+  if (!has_subgraphs_) return graphs;
   for (const Attribute& attribute : attributes_) {
     if (const auto* one = std::get_if<Graph*>(&attribute.value)) graphs.push_back(*one);
     if (const auto* many = std::get_if<std::vector<Graph*>>(&attribute.value)) {
@@ -83,12 +84,6 @@ absl::InlinedVector<Graph*, 2> Node::Subgraphs() const {
     }
   }
   return graphs;
-}
-
-Node* Node::next() const {
-  Node* node = next_;
-  while (node->removed_ && !node->is_sink()) node = node->next_;  // A removed node still points to its successor.
-  return node;
 }
 
 Node* Node::AncestorIn(const Graph& graph) {
@@ -158,14 +153,13 @@ void Node::EraseOutputs(absl::FunctionRef<bool(int)> erase) {
 void Node::SetAttribute(Attribute attribute) {
   const auto old = std::ranges::find(attributes_, attribute.name, &Attribute::name);
   (old == attributes_.end() ? attributes_.emplace_back() : *old) = std::move(attribute);
-  for (Graph* subgraph : Subgraphs()) subgraph->owner_ = this;
-  UpdateKnown();
+  AttributesChanged();
   Edited();
 }
 
 void Node::RemoveAttribute(std::string_view attribute) {
   std::erase_if(attributes_, [&](const Attribute& written) { return written.name == attribute; });
-  UpdateKnown();
+  AttributesChanged();
   Edited();
 }
 
@@ -178,7 +172,12 @@ void Node::Edited() {
   MarkStale();
 }
 
-void Node::UpdateKnown() {
+void Node::AttributesChanged() {
+  has_subgraphs_ = std::ranges::any_of(attributes_, [](const Attribute& attribute) {
+    return std::holds_alternative<Graph*>(attribute.value) ||
+           std::holds_alternative<std::vector<Graph*>>(attribute.value);
+  });
+  for (Graph* subgraph : Subgraphs()) subgraph->owner_ = this;
   known_ = op_->signature && std::ranges::all_of(attributes_, [&](const Attribute& attribute) {
              return op_->signature->FindAttribute(attribute.name) &&
                     !std::holds_alternative<AttributeReference>(attribute.value);

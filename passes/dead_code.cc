@@ -25,6 +25,11 @@ int RemoveDeadNodes(Graph& graph) {
 
 }  // namespace
 
-int RemoveDeadCode(Model& model) { return RemoveDeadNodes(model.graph()); }
+int RemoveDeadCode(Model& model) {
+  if (model.revision() == model.pruned_revision) return 0;
+  const int removed = RemoveDeadNodes(model.graph());
+  model.pruned_revision = model.revision();
+  return removed;
+}
 
 }  // namespace ortopt
