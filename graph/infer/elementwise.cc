@@ -190,7 +190,7 @@ void InferDequantize(Inference& ctx) {
 
 void InferDynamicQuantize(Inference& ctx) {
   LikeFirstInput(ctx);
-  ctx.out(1).shape = ctx.out(2).shape = Shape{};
+  for (const int slot : {1, 2}) ctx.out(slot).shape.emplace();
 }
 
 // For operators whose `dtype` defaults to the input's type.

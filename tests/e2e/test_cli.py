@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 import jsonschema
 import onnx
@@ -207,7 +208,10 @@ def test_ctrl_c_during_long_work_cleans_up_and_progress_shows_on_a_terminal(tmp_
     scratch.mkdir()
     terminal, screen = pty.openpty()
     command = [ORTOPT, source, "-o", tmp_path / "out.onnx", "--verify", "--timeout", "60"]
-    with subprocess.Popen(command, stderr=screen, env={**os.environ, "TMPDIR": str(scratch)}) as process:
+    environment = {**os.environ, "TMPDIR": str(scratch)}
+    # A shell makes its background jobs ignore Ctrl-C, and ortopt would respect that.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=screen, env=environment, preexec_fn=listen) as process:
         os.close(screen)
         shown = b""
         while b"verifying" not in shown or not any(scratch.iterdir()):
