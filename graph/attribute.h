@@ -23,10 +23,9 @@ struct AttributeReference {
 
 struct OpaqueAttribute;  // A kind that no pass reads (types, sparse tensors); io/ defines it.
 
-using AttributeValue =
-    std::variant<std::monostate, int64_t, float, std::string, TensorPtr, Graph*, Ints, std::vector<float>,
-                 std::vector<std::string>, std::vector<TensorPtr>, std::vector<Graph*>, AttributeReference,
-                 std::shared_ptr<const OpaqueAttribute>>;
+using AttributeValue = std::variant<std::monostate, int64_t, float, std::string, TensorPtr, Graph*, Ints,
+                                    std::vector<float>, std::vector<std::string>, std::vector<TensorPtr>,
+                                    std::vector<Graph*>, AttributeReference, std::shared_ptr<const OpaqueAttribute>>;
 
 struct Attribute {
   std::string name;

@@ -25,7 +25,7 @@ struct Row {
 };
 
 constexpr Row kRows[] = {
-    // NOLINT(modernize-avoid-c-arrays): the included file decides the size.
+// NOLINT(modernize-avoid-c-arrays): the included file decides the size.
 #include "graph/contrib_signatures.inc"
 };
 

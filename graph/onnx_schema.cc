@@ -36,7 +36,7 @@ struct SchemaBuilder {
   {#type, version, std::string_view(#domain) == "OnnxML", \
    &onnx::GetOpSchema<onnx::ONNX_OPERATOR_SET_SCHEMA_CLASS_NAME(domain, version, type)>},
 constexpr SchemaBuilder kSchemaBuilders[] = {
-    // NOLINT(modernize-avoid-c-arrays): the included file decides the size.
+// NOLINT(modernize-avoid-c-arrays): the included file decides the size.
 #include "onnx_schemas.inc"
 };
 #undef ORTOPT_SCHEMA

@@ -9,7 +9,7 @@ namespace ortopt {
 namespace {
 
 constexpr Release kReleases[] = {
-    // NOLINT(modernize-avoid-c-arrays): the included file decides the size.
+// NOLINT(modernize-avoid-c-arrays): the included file decides the size.
 #include "passes/runtime/releases.inc"
 };
 
