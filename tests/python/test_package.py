@@ -190,7 +190,8 @@ def test_the_stub_lists_what_the_module_has():
 
 
 def test_the_examples_of_the_docs(tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    pages = "".join((ROOT / page).read_text() for page in ("README.md", "docs/python.md"))
+    examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
     (tmp_path / "model.onnx").write_bytes(GPT2_TINY.read_bytes())
     # Given with -c, so that Dask's workers do not run the script again as they start.
     environment = {**os.environ, "PYTHONPATH": str(Path(ortopt.__file__).parents[1])}
