@@ -1,6 +1,7 @@
 #include "passes/repair/fit_target.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -9,12 +10,14 @@
 #include "graph/infer.h"
 #include "passes/dead_code.h"
 #include "passes/inline.h"
+#include "passes/match.h"
 #include "passes/registry.h"
 #include "passes/repair/convert_opset.h"
 #include "passes/repair/downgrade_ir.h"
 #include "passes/repair/lowerings.h"
 #include "passes/repair/opset_changes.h"
 #include "passes/repair/unify_dtypes.h"
+#include "passes/rewriter.h"
 #include "passes/runtime/kernels.h"
 
 namespace ortopt {
@@ -193,6 +196,33 @@ absl::Status RefuseTypeMismatch(const Model& model) {
   return status;
 }
 
+bool IsMatMul(const Node* node) { return node && (node->Is("MatMul") || node->Is("com.microsoft.FusedMatMul")); }
+
+// On loading, the runtime folds a factor of one element into the MatMul beside it, even if the factor raises the rank.
+// An Unsqueeze raises it first.
+Outcome RaiseRankBeforeScaling(Node& node, Rewriter& rw) {
+  for (int slot = 0; slot < 2; ++slot) {
+    Value* data = node.input(slot);
+    const Value* factor = node.input(1 - slot);
+    if (!data->shape() || factor->rank() <= data->rank() || !SingleNumber(factor)) continue;
+    if (!IsMatMul(data->producer()) && std::ranges::none_of(node.output()->uses(), IsMatMul, &Use::node)) continue;
+    Ints axes(*factor->rank() - *data->rank());
+    std::iota(axes.begin(), axes.end(), 0);
+    std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
+    inputs[slot] = rw.Add("Unsqueeze", {data}, {{"axes", axes}});
+    return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
+  }
+  return Outcome::kNoMatch;
+}
+
+void AvoidWrongFusions(Model& model, PassContext& context) {
+  const Rule rule{"rank-of-scale", {}, RaiseRankBeforeScaling};
+  Rewriter rewriter(model, context);
+  ForEachNode(model.graph(), [&](Node& node) {
+    if ((node.Is("Mul") || node.Is("Div")) && node.IsUsed()) rewriter.Apply(rule, node);
+  });
+}
+
 }  // namespace
 
 bool HasAmbiguousOverloads(const Model& model) {
@@ -223,6 +253,7 @@ absl::Status FitTarget::Run(Model& model, const Options&, PassContext& context) 
   }
   if (target.allows_contrib() || target.standard_only()) {
     ABSL_RETURN_IF_ERROR(FitNodes(model, target, context.report));
+    AvoidWrongFusions(model, context);
   }
   ABSL_RETURN_IF_ERROR(Tolerate(FitOtherImports(model, target, context.report), target, context.report));
   return DowngradeIr::Run(model, {}, raised);

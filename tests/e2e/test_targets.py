@@ -357,3 +357,13 @@ def test_a_node_is_left_alone_exactly_where_the_oldest_release_has_its_kernel(tm
             assert count_operators(result) != {op: 1}
         else:
             assert count_operators(result) == {op: 1}
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["p = MatMul(x, w) s = Mul(p, columns) y = Div(s, scale)", "s = Mul(scale, x) i = Identity(s) y = MatMul(i, w)"],
+)
+def test_a_scale_that_raises_the_rank_survives_the_runtimes_optimizer(tmp_path, body):
+    text = f'<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x) => (float[1,N,6] y) {{ {body} }}'
+    source = save_model(tmp_path, text, {"w": normal(4, 6), "columns": normal(6), "scale": normal(1, 1, 1)})
+    assert_same_outputs(source, optimize(source))
