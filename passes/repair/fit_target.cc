@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
+#include "graph/tensor_ops.h"
 #include "passes/dead_code.h"
 #include "passes/inline.h"
 #include "passes/match.h"
@@ -215,11 +216,23 @@ Outcome RaiseRankBeforeScaling(Node& node, Rewriter& rw) {
   return Outcome::kNoMatch;
 }
 
-void AvoidWrongFusions(Model& model, PassContext& context) {
-  const Rule rule{"rank-of-scale", {}, RaiseRankBeforeScaling};
+// The optimizer of older releases reads a layer norm's bias without checking that it has one, and can crash.
+Outcome AddZeroBias(Node& norm, Rewriter& rw) {
+  const Value& scale = *norm.input(1);
+  const std::optional<Ints> dims = scale.shape() ? ConstantInts(*scale.shape()) : std::nullopt;
+  const bool may_crash = !(rw.target().runtimes().releases & Releases::Before(20)).empty();
+  if (norm.input(2) || !may_crash || !dims || !IsFloat(scale.dtype())) return Outcome::kNoMatch;
+  norm.SetInput(2, rw.Constant(Expanded(TensorFromDoubles(scale.dtype(), {}, {{0.0}}), *dims)));
+  return Outcome::kRewritten;
+}
+
+void AvoidFaultsOfOptimizer(Model& model, PassContext& context) {
+  const Rule raise_rank{"rank-of-scale", {}, RaiseRankBeforeScaling};
+  const Rule add_bias{"zero-norm-bias", {}, AddZeroBias};
   Rewriter rewriter(model, context);
   ForEachNode(model.graph(), [&](Node& node) {
-    if ((node.Is("Mul") || node.Is("Div")) && node.IsUsed()) rewriter.Apply(rule, node);
+    if ((node.Is("Mul") || node.Is("Div")) && node.IsUsed()) rewriter.Apply(raise_rank, node);
+    if (node.Is("LayerNormalization")) rewriter.Apply(add_bias, node);
   });
 }
 
@@ -253,7 +266,7 @@ absl::Status FitTarget::Run(Model& model, const Options&, PassContext& context) 
   }
   if (target.allows_contrib() || target.standard_only()) {
     ABSL_RETURN_IF_ERROR(FitNodes(model, target, context.report));
-    AvoidWrongFusions(model, context);
+    AvoidFaultsOfOptimizer(model, context);
   }
   ABSL_RETURN_IF_ERROR(Tolerate(FitOtherImports(model, target, context.report), target, context.report));
   return DowngradeIr::Run(model, {}, raised);

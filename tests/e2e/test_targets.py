@@ -367,3 +367,14 @@ def test_a_scale_that_raises_the_rank_survives_the_runtimes_optimizer(tmp_path, 
     text = f'<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x) => (float[1,N,6] y) {{ {body} }}'
     source = save_model(tmp_path, text, {"w": normal(4, 6), "columns": normal(6), "scale": normal(1, 1, 1)})
     assert_same_outputs(source, optimize(source))
+
+
+def test_a_layer_norm_without_a_bias_loads_on_the_oldest_runtime(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 18]> g (float[B,S,4] x) => (float[B,S,4] y) {
+      n = LayerNormalization(x, w) a = Relu(n) y = Add(n, a)
+    }"""
+    source = save_model(tmp_path, text, {"w": normal(4)})
+    result = optimize(source, "--target", "ort-1.16")
+    # The crash is a read out of bounds, which may go unnoticed.
+    assert len(onnx.load(result).graph.node[0].input) == 3
+    assert_same_outputs(source, result)
