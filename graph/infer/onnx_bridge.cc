@@ -150,7 +150,10 @@ void InferWithOnnx(Inference& ctx) {
   std::deque<onnx::TensorProto> tensors;
   std::unordered_map<std::string, onnx::TypeProto*> types_by_name;
   std::unordered_map<std::string, const onnx::TensorProto*> data_by_name;
-  for (int slot = 0; slot < ctx.num_inputs(); ++slot) {
+  // Some of ONNX's rules count the inputs, and would take an omitted last one for given.
+  int num_inputs = ctx.num_inputs();
+  while (num_inputs > 0 && !ctx.has(num_inputs - 1)) --num_inputs;
+  for (int slot = 0; slot < num_inputs; ++slot) {
     const std::string name = ctx.has(slot) ? absl::StrCat("input", slot) : "";
     node.add_input(name);
     if (!ctx.has(slot)) continue;

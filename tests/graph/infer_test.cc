@@ -186,6 +186,7 @@ TEST_CASE("Control flow gives the shapes that every path has") {
          body = b (float[2] v, float[2] e) => (float[2] w, float[2] s) { w = Add(v, e) s = Neg(w) }>)",
        "float[2,A]"},
       {"float[2,3] x", "s = SplitToSequence<keepdims = 0>(x, i1) y = SequenceAt(s, i0)", "float"},
+      {"float[2,3] x", R"(s = SplitToSequence<keepdims = 0>(x, "") y = SequenceAt(s, i0))", "float[3]"},
       {"float[2,3] x", "s = SequenceConstruct(x, x) y = SequenceAt(s, i0)", "float[2,3]"},
   });
 }
