@@ -10,8 +10,6 @@ namespace {
 // Before this version, broadcasting was an attribute and meant something else. No runtime that we target loads them.
 constexpr int64_t kOldestKnownOpset = 7;
 
-std::string_view CanonicalDomain(std::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
-
 }  // namespace
 
 Model::Model() : graph_(&NewGraph()) {}

@@ -15,6 +15,9 @@ namespace ortopt {
 inline constexpr std::string_view kContribDomain = "com.microsoft";
 inline constexpr std::string_view kMlDomain = "ai.onnx.ml";
 
+// The standard domain has two names.
+inline std::string_view CanonicalDomain(std::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
+
 // One form for ONNX's schemas and for ONNX Runtime's contrib operators.
 struct Signature {
   struct TypeVariable {

@@ -21,8 +21,6 @@ constexpr int64_t kMaxInlinedNodes = 1'000'000;
 // Protobuf parsers stop at 100 nested messages. Each subgraph takes three, and a declared shape needs a few more.
 constexpr int kMaxNesting = 30;
 
-std::string_view CanonicalDomain(std::string_view domain) { return domain == "ai.onnx" ? "" : domain; }
-
 class Copier {
  public:
   explicit Copier(Model& model) : model_(model) {}

@@ -1,21 +1,18 @@
 #include "passes/rewriter.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "graph/errors.h"
 #include "graph/infer.h"
 
 namespace ortopt {
 namespace {
 
 constexpr int64_t kMaxSharedConstantBytes = 512;
-
-template <typename... Args>
-absl::Status Objection(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::FailedPreconditionError(absl::StrFormat(format, args...));
-}
 
 bool Contradict(const Facts& a, const Facts& b) {
   if (a.dtype != b.dtype && a.dtype != DType::kUnknown && b.dtype != DType::kUnknown) return true;
@@ -55,6 +52,12 @@ TensorPtr AsTensor(const AttributeValue& value, const Signature& signature, int 
 }
 
 }  // namespace
+
+std::vector<std::string> NamesOf(std::span<const Rule> rules) {
+  std::set<std::string> names;
+  for (const Rule& rule : rules) names.insert(rule.name);
+  return {names.begin(), names.end()};
+}
 
 bool Rewriter::CanEmit(std::string_view op, DType dtype) const {
   const Op& found = model_.FindOp(op);

@@ -43,6 +43,9 @@ struct Rule {
   std::function<Outcome(Node& root, Rewriter& rw)> apply;
 };
 
+// Each once, in alphabetical order.
+std::vector<std::string> NamesOf(std::span<const Rule> rules);
+
 class Rewriter {
  public:
   Rewriter(Model& model, PassContext& context) : model_(model), context_(context) {}

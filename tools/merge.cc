@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "graph/errors.h"
 #include "graph/infer.h"
 #include "passes/dead_code.h"
 #include "passes/inline.h"
@@ -20,11 +21,6 @@ namespace ortopt {
 namespace {
 
 constexpr std::string_view kSwitch = "use_cache_branch";
-
-template <typename... Args>
-absl::Status Refusal(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
-}
 
 // An input or output, as each of the two models declares it; null where one lacks it.
 struct Port {

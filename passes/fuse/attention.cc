@@ -28,7 +28,7 @@ absl::StatusOr<Shape> UnenlargedOutput(const ScoreStart& start, Attention& atten
       scores.back() == start.frame.back() || scores.back() == attention.product->input(1)->shape()->end()[-2];
   if (is_reshaped || output.size() != scores.size() || !std::ranges::equal(scores, start.frame, is_possible) ||
       !keeps_keys) {
-    return NotRecognised("its mask enlarges the scores from %s to %s", ToString(scores), ToString(start.frame));
+    return Objection("its mask enlarges the scores from %s to %s", ToString(scores), ToString(start.frame));
   }
   for (MaskTerm& term : attention.mask) term.frame = scores;
   std::copy(scores.begin(), scores.end() - 1, output.begin());
@@ -101,14 +101,14 @@ absl::Status SplitIntoHeads(Attention& attention, const Shape& scores, const Sha
   const auto count_matrices = [](const Shape& shape) { return ElementCount(std::span(shape).first(shape.size() - 2)); };
   if (count_matrices(output) != count_matrices(scores) || !Broadcast(attention.query, scores) ||
       !Broadcast(attention.key, scores) || !Broadcast(attention.value, output)) {
-    return NotRecognised("queries, keys and values are not proved to have one batch size");
+    return Objection("queries, keys and values are not proved to have one batch size");
   }
   const int64_t heads = CountHeads(attention.query.layout, attention.key.layout);
   const std::optional<Dim> batch = heads > 0 ? ExactDiv(count_matrices(scores), heads) : std::nullopt;
   for (View* view : {&attention.query, &attention.key, &attention.value}) {
     const std::string& name = view->source->name;
-    if (!batch || !SplitHeads(*view, *batch, heads)) return NotRecognised("'%s' cannot be split into heads", name);
-    if (view->layout.size(3).constant() < 1) return NotRecognised("the head size of '%s' is not constant", name);
+    if (!batch || !SplitHeads(*view, *batch, heads)) return Objection("'%s' cannot be split into heads", name);
+    if (view->layout.size(3).constant() < 1) return Objection("the head size of '%s' is not constant", name);
   }
   attention.repeats_keys = ShareKeyHeads(attention.key, attention.value);
   attention.rows_are_heads = RowsAreHeads(attention.query);
@@ -118,10 +118,10 @@ absl::Status SplitIntoHeads(Attention& attention, const Shape& scores, const Sha
 absl::Status TraceOperands(Attention& attention, const Node& scores, bool through_selections) {
   const Node& product = *attention.product;
   for (const Value* operand : {scores.input(0), scores.input(1), product.input(1), product.output()}) {
-    if (operand->rank() < 2) return NotRecognised("'%s' is not known to hold matrices", operand->name);
+    if (operand->rank() < 2) return Objection("'%s' is not known to hold matrices", operand->name);
   }
   for (const std::string_view attribute : {"transA", "transBatchA", "transBatchB"}) {
-    if (scores.GetInt(attribute).value_or(0) != 0) return NotRecognised("%s has %s", scores.Describe(), attribute);
+    if (scores.GetInt(attribute).value_or(0) != 0) return Objection("%s has %s", scores.Describe(), attribute);
   }
   int num_factors = attention.scale != 1;
   attention.scale *= scores.GetFloat("alpha").value_or(1);
@@ -182,11 +182,11 @@ absl::Status Describe(Attention& attention) {
     attention.packed.reset();
     const Shape& enlarged = *attention.product->output()->shape();
     attention.mask_rows = attention.output_shape.end()[-2] = enlarged.end()[-2];
-    if (attention.output_shape != enlarged) return NotRecognised("its mask might enlarge the batch");
+    if (attention.output_shape != enlarged) return Objection("its mask might enlarge the batch");
     for (MaskTerm& term : attention.mask) term.frame = start.frame;
   }
   if (!(attention.scale > 0) || !std::isnormal(static_cast<float>(attention.scale))) {
-    return NotRecognised("the scale, %g, is not a positive number", attention.scale);
+    return Objection("the scale, %g, is not a positive number", attention.scale);
   }
 
   // Some models widen the first product so that it cannot overflow.

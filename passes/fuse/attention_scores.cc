@@ -66,7 +66,7 @@ class ScoreWalk {
   absl::StatusOr<ScoreStart> From(Value& scores, const Shape& frame, Attention& attention) {
     const Node* node = scores.producer();
     if (!node || &node->graph() != &attention.softmax->graph() || !scores.shape() || ++steps_ > kMaxScoreSteps) {
-      return NotRecognised("'%s' is not computed from queries and keys here", scores.name);
+      return Objection("'%s' is not computed from queries and keys here", scores.name);
     }
     if (IsProduct(*node)) return ScoreStart{node, frame};
     if (IsFloatCast(*node)) {
@@ -89,12 +89,12 @@ class ScoreWalk {
       if ((node->Is("Max") && node->inputs().size() == 2) || node->Is("Clip"))
         return ThroughClamp(*node, frame, attention);
     }
-    return NotRecognised("%s changes the scores in a way that no fused operator does", node->Describe());
+    return Objection("%s changes the scores in a way that no fused operator does", node->Describe());
   }
 
  private:
   absl::StatusOr<ScoreStart> Through(Value* scores, const Shape& frame, Attention& attention) {
-    if (!scores->has_one_use()) return NotRecognised("the scores '%s' are needed elsewhere too", scores->name);
+    if (!scores->has_one_use()) return Objection("the scores '%s' are needed elsewhere too", scores->name);
     return From(*scores, frame, attention);
   }
 
@@ -106,7 +106,7 @@ class ScoreWalk {
       if (atom && atom->kind == Atom::Kind::kBroadcast) before->end()[axis] = frame.end()[axis];
     }
     if (!HoldSameMatrices(node.output()->shape(), frame) || !HoldSameMatrices(before, frame)) {
-      return NotRecognised("%s rearranges the scores", node.Describe());
+      return Objection("%s rearranges the scores", node.Describe());
     }
     absl::StatusOr<ScoreStart> start = Through(node.input(0), *before, attention);
     if (start.ok()) start->is_reshaped = true;
@@ -133,7 +133,7 @@ class ScoreWalk {
     const bool fills = SingleNumber(node.input(1)).has_value();
     const double fill = SingleNumber(node.input(fills ? 1 : 2)).value_or(0) * attention.scale;
     if (!(fill <= kMaskedScore))
-      return NotRecognised("%s replaces scores without shutting their keys out", node.Describe());
+      return Objection("%s replaces scores without shutting their keys out", node.Describe());
     const MaskTerm::Kind kind = fills ? MaskTerm::Kind::kFillWhere : MaskTerm::Kind::kKeepWhere;
     attention.mask.push_back({kind, node.input(0), fill, frame});
     ++attention.spare_steps;
@@ -145,7 +145,7 @@ class ScoreWalk {
     const int slot = SingleNumber(node.input(0)) ? 1 : 0;
     const std::optional<double> floor = node.Is("Clip") ? node.GetFloat("min") : SingleNumber(node.input(1 - slot));
     if (floor != Lowest(node.output()->dtype()) || node.input(2) || node.FindAttribute("max")) {
-      return NotRecognised("%s clamps the scores", node.Describe());
+      return Objection("%s clamps the scores", node.Describe());
     }
     attention.avoids_nan = true;
     ++attention.spare_steps;
@@ -157,9 +157,9 @@ class ScoreWalk {
 
 absl::Status CheckAxis(const Node& softmax) {
   const std::optional<int> rank = softmax.input(0)->rank();
-  if (rank < 2) return NotRecognised("the rank of the scores is unknown");
+  if (rank < 2) return Objection("the rank of the scores is unknown");
   if (NormalizeAxis(*softmax.GetInt("axis"), *rank) != *rank - 1)
-    return NotRecognised("it does not run over the keys alone");
+    return Objection("it does not run over the keys alone");
   return absl::OkStatus();
 }
 
@@ -180,12 +180,12 @@ absl::Status FollowProbabilities(Attention& attention, std::vector<const Node*>&
     Node* guard = repeats_mask ? reader : FindNanGuard(*probabilities);
     if (guard) reader = guard;
     if (!reader || &reader->graph() != &attention.softmax->graph()) {
-      return NotRecognised("the probabilities '%s' are needed elsewhere too", probabilities->name);
+      return Objection("the probabilities '%s' are needed elsewhere too", probabilities->name);
     }
     if (reader->Is("MatMul") && reader->input(0) == probabilities) return attention.product = reader, absl::OkStatus();
     const bool passes_on = guard || IsFloatCast(*reader) || MovementOf(*reader) == Movement::kReshape;
     if (!passes_on || !HoldSameMatrices(probabilities->shape(), reader->output()->shape())) {
-      return NotRecognised("%s changes the probabilities", reader->Describe());
+      return Objection("%s changes the probabilities", reader->Describe());
     }
     if (guard) attention.avoids_nan = true, ++attention.spare_steps;
     if (IsFloatCast(*reader)) casts.push_back(reader);
@@ -211,7 +211,7 @@ Node* ProductAfter(const Node& softmax) { return NearProduct(*softmax.output(), 
 absl::StatusOr<ScoreStart> WalkScores(Attention& attention) {
   ABSL_RETURN_IF_ERROR(CheckAxis(*attention.softmax));
   Value* scores = attention.softmax->input(0);
-  if (!scores->has_one_use()) return NotRecognised("the scores '%s' are needed elsewhere too", scores->name);
+  if (!scores->has_one_use()) return Objection("the scores '%s' are needed elsewhere too", scores->name);
   ABSL_ASSIGN_OR_RETURN(ScoreStart start, ScoreWalk().From(*WithoutRowMaximum(scores), *scores->shape(), attention));
   std::ranges::reverse(attention.mask);
   attention.spare_steps += std::max<int>(std::ssize(attention.mask) - 1, 0);
@@ -220,7 +220,7 @@ absl::StatusOr<ScoreStart> WalkScores(Attention& attention) {
     const DType dtype = cast->output()->dtype();
     if (!IsLosslessCast(start.product->output()->dtype(), dtype) &&
         !IsLosslessCast(attention.product->output()->dtype(), dtype)) {
-      return NotRecognised("%s rounds more than either product does", cast->Describe());
+      return Objection("%s rounds more than either product does", cast->Describe());
     }
   }
   return start;

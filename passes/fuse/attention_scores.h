@@ -4,15 +4,10 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
+#include "graph/errors.h"
 #include "passes/fuse/attention.h"
 
 namespace ortopt {
-
-// Why a block is not recognised.
-template <typename... Args>
-absl::Status NotRecognised(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::FailedPreconditionError(absl::StrFormat(format, args...));
-}
 
 bool IsFloatCast(const Node& node);
 // Whether both hold the same matrices in the same order, so that only their batch axes differ.

@@ -29,13 +29,7 @@ std::vector<Rule> JoiningRules() {
   return Join({BiasActivationRules(), ResidualNormRules(), GroupedProductRules(), ProjectionRules()});
 }
 
-std::vector<std::string> RuleNames() {
-  std::vector<std::string> names;
-  for (const Rule& rule : Join({EarlyRules(), AttentionRules(false), JoiningRules()})) {
-    if (std::ranges::count(names, rule.name) == 0) names.push_back(rule.name);
-  }
-  return names;
-}
+std::vector<std::string> RuleNames() { return NamesOf(Join({EarlyRules(), AttentionRules(false), JoiningRules()})); }
 
 // The sizes that would be 0 in an empty batch, for the blocks that sharper shapes might help.
 std::vector<Dim> FindUnclearBatches(const Model& model) {

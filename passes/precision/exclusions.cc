@@ -27,11 +27,12 @@ bool Exclusions::Excludes(const Node& node) const {
 }
 
 void Exclusions::NoteUnmatched(const Model& model, PassReport& report) const {
-  for (const std::string& pattern : exclude_nodes) {
-    bool matched = false;
-    ForEachNode(model.graph(), [&](const Node& node) { matched = matched || Names(pattern, node); });
-    if (!matched)
-      report.notes.push_back(absl::StrCat("exclude_nodes: no node, output or weight is named '", pattern, "'"));
+  std::vector<std::string> unmatched = exclude_nodes;
+  ForEachNode(model.graph(), [&](const Node& node) {
+    std::erase_if(unmatched, [&](const std::string& pattern) { return Names(pattern, node); });
+  });
+  for (const std::string& pattern : unmatched) {
+    report.notes.push_back(absl::StrCat("exclude_nodes: no node, output or weight is named '", pattern, "'"));
   }
 }
 

@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "graph/errors.h"
 #include "graph/infer.h"
 #include "graph/tensor_ops.h"
 #include "passes/match.h"
@@ -16,11 +17,6 @@ namespace {
 
 using DeclaredShape = std::vector<DeclaredDim>;
 using DimChanges = std::map<std::string, SizeOrName>;  // By the name of a dimension, what it becomes.
-
-template <typename... Args>
-absl::Status Refusal(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
-}
 
 absl::StatusOr<Value*> FindTensorInput(const Model& model, const std::string& name) {
   std::vector<std::string> names;

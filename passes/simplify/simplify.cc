@@ -47,11 +47,9 @@ std::vector<Rule> AllRules(FoldLimits limits = {}) {
 }
 
 std::vector<std::string> RuleNames() {
-  std::vector<std::string> names = {std::string(kInlineFunctions)};
-  for (const Rule& rule : AllRules()) names.push_back(rule.name);
-  std::ranges::sort(names);
-  names.erase(std::unique(names.begin(), names.end()), names.end());
-  return names;
+  std::vector<Rule> rules = AllRules();
+  rules.push_back({.name = std::string(kInlineFunctions)});
+  return NamesOf(rules);
 }
 
 void Count(PassReport& report, std::string_view step, int count) {
