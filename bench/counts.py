@@ -9,7 +9,8 @@ from bench.settings import Settings
 from models.case import Case
 from models.catalog import fetch
 
-REAL_MODELS = ("minilm", "piper", "kokoro", "resnet-50", "detr-resnet-50", "whisper-tiny-decoder", "gpt2", "smollm2")
+PUBLISHED = ("minilm", "piper", "kokoro", "magika", "silero-vad", "ocr-detection", "ocr-recognition", "ocr-direction")
+REAL_MODELS = (*PUBLISHED, "resnet-50", "detr-resnet-50", "whisper-tiny-decoder", "gpt2", "smollm2")
 
 
 def _cell(result: Result) -> str:
