@@ -15,12 +15,14 @@ BUILD_ENV := $(call stamp,.deps,environment.yml)
 RUNTIME_ENV := .venv/.has-runtime
 TEST_ENV := $(call stamp,.venv,requirements/test.txt)
 ORT116_ENV := $(call stamp,.venv-ort116,requirements/ort116.yml)
+CLANG_ENV := $(call stamp,.venv-clang,requirements/clang.yml)
 BENCH_ENV := $(call stamp,.venv-bench,requirements/bench.yml requirements/bench.txt)
 
 CXX_FILES = $(shell find $(wildcard graph io passes tools python tests examples) -name '*.cc' -o -name '*.h')
 build_target = .deps/bin/cmake --build build --parallel $(JOBS) --target
 
-.PHONY: build python install wheel check-wheel demo test test-unit test-e2e soak lint tidy format reference bench check-real clean
+.PHONY: build python install wheel check-wheel demo test test-unit test-e2e soak fuzz sanitize
+.PHONY: lint tidy format reference bench check-real clean
 .NOTPARALLEL:
 
 build: build/build.ninja
@@ -58,6 +60,17 @@ soak: build $(TEST_ENV) $(ORT116_ENV)
 	.venv/bin/python -m tests.soak $(ARGS)
 	.venv/bin/python -m tests.soak.check
 
+# Too long for `make test`, as is the next. For one fuzzer only: make fuzz ARGS="model --minutes 5"
+fuzz: build/address/build.ninja $(TEST_ENV)
+	.deps/bin/cmake --build build/address --parallel $(JOBS) --target fuzzers
+	.venv/bin/python -m tests.fuzz $(ARGS)
+
+sanitize: build/address/build.ninja build/thread/build.ninja $(TEST_ENV) $(ORT116_ENV)
+	.deps/bin/cmake --build build/address --parallel $(JOBS) --target ortopt_tests
+	build/address/bin/ortopt_tests
+	.deps/bin/cmake --build build/thread --parallel $(JOBS) --target ortopt
+	ORTOPT_BINARY=build/thread/bin/ortopt .venv/bin/python -m pytest tests/e2e/test_threads.py
+
 lint: $(TEST_ENV) tidy
 	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	.venv/bin/ruff format --check
@@ -65,7 +78,7 @@ lint: $(TEST_ENV) tidy
 	.venv/bin/mypy
 
 # For some files only: make tidy FILES="graph/a.cc io/b.cc"
-FILES ?= $(filter-out examples/%,$(filter %.cc,$(CXX_FILES)))
+FILES ?= $(filter-out examples/% tests/fuzz/%,$(filter %.cc,$(CXX_FILES)))
 tidy: build/.has-python $(TEST_ENV)
 	@echo $(FILES) | xargs -n 1 -P $(JOBS) .venv/bin/clang-tidy -p build --quiet
 
@@ -95,6 +108,11 @@ build/build.ninja: $(BUILD_ENV)
 	    -DCMAKE_PREFIX_PATH="$(CURDIR)/.deps" -DCMAKE_MAKE_PROGRAM="$(CURDIR)/.deps/bin/ninja" \
 	    -DCMAKE_CXX_COMPILER_LAUNCHER="$(CURDIR)/.deps/bin/ccache" -DCMAKE_POSITION_INDEPENDENT_CODE=ON
 
+build/address/build.ninja build/thread/build.ninja: $(BUILD_ENV) $(CLANG_ENV)
+	.deps/bin/cmake -S . -B $(@D) -G Ninja -DORTOPT_SANITIZE=$(notdir $(@D)) \
+	    -DCMAKE_CXX_COMPILER="$(CURDIR)/.venv-clang/bin/clang++" -DCMAKE_PREFIX_PATH="$(CURDIR)/.deps" \
+	    -DCMAKE_MAKE_PROGRAM="$(CURDIR)/.deps/bin/ninja"
+
 # Apart from the rule above, so that the command builds without Python's headers.
 build/.has-python: | build/build.ninja $(TEST_ENV)
 	.deps/bin/cmake build -DORTOPT_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python"
@@ -120,6 +138,10 @@ $(BUILD_ENV): | $(SETUP_ENV)
 
 $(ORT116_ENV): | $(SETUP_ENV)
 	$(install_conda_env) requirements/ort116.yml $(@D)
+	@$(mark_installed)
+
+$(CLANG_ENV): | $(SETUP_ENV)
+	$(install_conda_env) requirements/clang.yml $(@D)
 	@$(mark_installed)
 
 $(BENCH_ENV): | $(SETUP_ENV)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <limits>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -50,7 +49,7 @@ absl::Status DamagedError(int64_t position) {
 absl::StatusOr<WireType> ReadTagged(ReadBuffer& bytes, int64_t position, WireField& field) {
   ABSL_ASSIGN_OR_RETURN(const std::string_view all, bytes.Peek(position, 2 * kMaxVarintBytes));
   std::string_view rest = all;
-  const std::optional<uint64_t> tag = TakeVarint(rest);
+  const std::optional<uint32_t> tag = TakeVarint(rest);  // Protobuf drops the higher bits too.
   const auto type = static_cast<WireType>(tag.value_or(0) & 7);
   const std::optional<uint64_t> number = type == kVarint || type == kLengthDelimited ? TakeVarint(rest) : 0;
   if (!tag || !number) {
@@ -59,12 +58,11 @@ absl::StatusOr<WireType> ReadTagged(ReadBuffer& bytes, int64_t position, WireFie
     return kVarint;
   }
   const uint64_t size = type == kLengthDelimited ? *number : type == kFixed64 ? 8 : type == kFixed32 ? 4 : 0;
-  if (*tag < 8 || *tag > std::numeric_limits<uint32_t>::max() || type > kFixed32 || size >> 56 != 0) {
+  if (*tag < 8 || type > kFixed32 || size >> 56 != 0) {
     return DamagedError(position);
   }
   const int64_t begin = position + std::ssize(all) - std::ssize(rest);
-  field = {static_cast<uint32_t>(*tag >> 3), type == kLengthDelimited, position, begin,
-           begin + static_cast<int64_t>(size)};
+  field = {*tag >> 3, type == kLengthDelimited, position, begin, begin + static_cast<int64_t>(size)};
   return type;
 }
 

@@ -7,6 +7,7 @@ assert_same_outputs(source, result, [random_feed(source, N=1), random_feed(sourc
 """
 
 import json
+import os
 import subprocess
 import tempfile
 import zlib
@@ -23,7 +24,7 @@ from models.runtime import RunError, Runtime, assert_close
 __all__ = ["RunError", "assert_close", "count_operators"]
 
 ROOT = Path(__file__).parents[2]
-ORTOPT = ROOT / "build" / "bin" / "ortopt"
+ORTOPT = ROOT / os.environ.get("ORTOPT_BINARY", "build/bin/ortopt")
 GPT2_TINY = ROOT / "models" / "gpt2-tiny.onnx"
 
 NEWEST = Runtime()
