@@ -71,7 +71,7 @@ def wire_seeds() -> Iterator[bytes]:
     for dtype, count in (("FLOAT", 256), ("DOUBLE", 128), ("INT64", 520), ("UINT32", 520), ("INT16", 520)):
         tensors.append(helper.make_tensor("w", getattr(TensorProto, dtype), [count], [200] * count))
     tensors.append(TensorProto(name="w", data_type=99, dims=[300], float_data=[1] * 300))
-    tensors.append(helper.make_tensor("w", TensorProto.STRING, [1], [b"s" * 1100]))
+    tensors.append(TensorProto(name="w", data_type=TensorProto.STRING, dims=[1], string_data=[b"s" * 1100]))
     location = onnx.StringStringEntryProto(key="location", value="data")
     tensors.append(TensorProto(name="w", data_type=1, data_location=TensorProto.EXTERNAL, external_data=[location]))
     for tensor in tensors:
@@ -93,6 +93,7 @@ def backend_models() -> Iterator[onnx.ModelProto]:
         cases = collect_testcases(None)
     seen: Counter[str] = Counter()
     for case in cases:
+        assert case.model and case.data_sets
         model, operator = case.model, case.model.graph.node[-1].op_type
         seen[operator] += 1
         if seen[operator] > 3 and len(model.graph.node) == 1 and seen[operator] % 5:
