@@ -221,8 +221,11 @@ Outcome DropRepeatedHeads(Node& root, Rewriter& rw) {
 }  // namespace
 
 std::vector<Rule> AttentionRules(bool for_generation) {
-  return {{"attention", {"Softmax"}, [=](Node& root, Rewriter& rw) { return FuseAttention(root, for_generation, rw); }},
-          {"attention", {"Attention"}, DropRepeatedHeads}};
+  std::vector<Rule> rules = {
+      {"attention", {"Softmax"}, [=](Node& root, Rewriter& rw) { return FuseAttention(root, for_generation, rw); }},
+      {"attention", {"Attention"}, DropRepeatedHeads}};
+  if (for_generation) rules.push_back({"attention", {"Attention"}, LowerStandardToGroupQuery});
+  return rules;
 }
 
 }  // namespace ortopt

@@ -9,6 +9,8 @@ namespace ortopt {
 
 // To GroupQueryAttention, which can append to a cache in place.
 Outcome LowerToGroupQuery(const Attention& attention, Rewriter& rw);
+// The same for a node of the standard Attention.
+Outcome LowerStandardToGroupQuery(Node& node, Rewriter& rw);
 
 // A cache that is appended to in place is longer than its contents. These make whatever reads its length compute it
 // from the attention mask instead.

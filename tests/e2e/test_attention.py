@@ -98,7 +98,10 @@ def generate_in_place(model, block, prompt, steps):
     ids=str,
 )
 def test_llm_preset_appends_to_one_buffer(tmp_path, block):
-    source = block.save(tmp_path)
+    check_generation(block.save(tmp_path), block)
+
+
+def check_generation(source, block):
     result = optimize(source, "--pipeline", "llm")
     assert count_operators(result)["GroupQueryAttention"] == 1
     feed = block.feed(1, 7)
@@ -110,3 +113,57 @@ def test_llm_preset_appends_to_one_buffer(tmp_path, block):
 def test_llm_preset_keeps_a_mask_that_is_almost_causal(tmp_path):
     result = optimize(Block(mask="almost causal").save(tmp_path), "--pipeline", "llm")
     assert count_operators(result)["GroupQueryAttention"] == 0
+
+
+def standard_block(folder, attention):
+    """Has the interface of Block(key_heads=2). `attention` computes `merged`, `all_k` and `all_v`."""
+    text = f"""<ir_version: 11, opset_import: ["" : 23]>
+    g (float[B,S,32] x, int64[B,T] mask, float[B,2,P,8] past_k, float[B,2,P,8] past_v)
+      => (float[B,S,6] logits, float[B,2,L,8] all_k, float[B,2,L,8] all_v)
+      <int64 i0 = {{0}}, int64 i1 = {{1}}, int64 i2 = {{2}}, int64[1] n1 = {{1}}, int64[2] axes12 = {{1, 2}},
+       int64[4] split = {{0, 0, -1, 8}}, int64[3] merge = {{0, 0, 32}}, float zero = {{0}}, float low = {{-1e38}}> {{
+      shape = Shape(x) added = Gather(shape, i1) past_shape = Shape(past_k) past = Gather(past_shape, i2)
+      total = Add(past, added) keys = Range(i0, total, i1) places = Range(past, total, i1)
+      queries = Unsqueeze(places, n1) flags = Cast<to = 9>(mask) real = Unsqueeze(flags, axes12)
+      early = LessOrEqual(keys, queries) seen = And(early, real) bias = Where(seen, zero, low)
+      grid = Shape(seen) padding = Expand(real, grid)
+      q = MatMul(x, wq) q4 = Reshape(q, split) qh = Transpose<perm = [0, 2, 1, 3]>(q4)
+      k = MatMul(x, wk) k4 = Reshape(k, split) kh = Transpose<perm = [0, 2, 1, 3]>(k4)
+      v = MatMul(x, wv) v4 = Reshape(v, split) vh = Transpose<perm = [0, 2, 1, 3]>(v4)
+      {attention} logits = MatMul(merged, head)
+    }}"""
+    widths = {"wq": 32, "wk": 16, "wv": 16, "head": 6}
+    return save_model(folder, text, {name: normal(32, n, seed=ord(name[1])) / 5 for name, n in widths.items()})
+
+
+APPEND = "all_k = Concat<axis = 2>(past_k, kh) all_v = Concat<axis = 2>(past_v, vh)"
+MERGE = "ot = Transpose<perm = [0, 2, 1, 3]>(o) merged = Reshape(ot, merge)"
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        f"{APPEND} o = Attention<scale = 0.3>(qh, all_k, all_v, seen) {MERGE}",
+        f"o, all_k, all_v = Attention<is_causal = 1>(qh, kh, vh, padding, past_k, past_v) {MERGE}",
+        "merged, all_k, all_v = Attention<q_num_heads = 4, kv_num_heads = 2>(q, k, v, bias, past_k, past_v)",
+    ],
+    ids=["appended before", "causal attribute", "merged heads"],
+)
+def test_llm_preset_converts_the_standard_operator(tmp_path, attention):
+    check_generation(standard_block(tmp_path, attention), Block(key_heads=2))
+
+
+@pytest.mark.parametrize(
+    "attention",
+    [
+        f"{APPEND} o = Attention(qh, all_k, all_v, padding) {MERGE}",
+        f"{APPEND} o = Attention<is_causal = 1>(qh, all_k, all_v, padding) {MERGE}",
+        f"{APPEND} o = Attention<softcap = 2.0>(qh, all_k, all_v, seen) {MERGE}",
+        f"{APPEND} n = Neg(all_v) a = Attention(qh, all_k, all_v, seen) m = ReduceMax(n) o = Add(a, m) {MERGE}",
+        f"o, all_k, all_v = Attention(qh, kh, vh, early, past_k, past_v) {MERGE}",
+    ],
+    ids=["not causal", "causal from the first key", "capped", "cache read first", "no attention mask"],
+)
+def test_llm_preset_keeps_a_standard_operator_that_differs(tmp_path, attention):
+    operators = count_operators(optimize(standard_block(tmp_path, attention), "--pipeline", "llm"))
+    assert (operators["Attention"], operators["GroupQueryAttention"]) == (1, 0)
