@@ -15,6 +15,7 @@ std::vector<Rule> SequenceRules();
 std::vector<Rule> IdleNodeRules();
 std::vector<Rule> PaddingRules();
 std::vector<Rule> EinsumRules();
+std::vector<Rule> LookupRules();
 
 // An Einsum of two operands as a MatMul with as many Transposes as that takes, or null. Operand `left` stays as it is;
 // without one, the result does.

@@ -72,10 +72,11 @@ struct Run {
   Dim size() const { return (*data->shape())[axis]; }
 };
 
+// A scalar index counts as a run of one.
 std::optional<Run> RunOfGather(const Node& node) {
   const std::optional<int> axis = AxisOf(node);
   const TensorPtr& constant = node.input(1)->constant();
-  if (!axis || !constant || constant->rank() != 1 || constant->num_elements() > kMaxIndices) return std::nullopt;
+  if (!axis || !constant || constant->rank() > 1 || constant->num_elements() > kMaxIndices) return std::nullopt;
   const Ints indices = ReadInts(*constant).value_or(Ints());
   const auto has_gap = [](int64_t a, int64_t b) { return a == -1 || Dim(a) + 1 != b; };
   if (indices.empty() || std::ranges::adjacent_find(indices, has_gap) != indices.end()) return std::nullopt;
@@ -87,7 +88,7 @@ std::optional<Run> RunOfGather(const Node& node) {
 std::optional<Run> RunOf(const Value* value) {
   const Node* node = value ? value->producer() : nullptr;
   if (!node || !value->shape()) return std::nullopt;
-  if (node->Is("Gather")) return RunOfGather(*node);
+  if (node->Is("Gather")) return node->input(1)->rank() == 1 ? RunOfGather(*node) : std::nullopt;
   if (node->Is("Split")) {
     const std::optional<int> axis = AxisOf(*node);
     if (!axis || node->outputs().size() > kMaxOperands) return std::nullopt;
@@ -238,16 +239,27 @@ Outcome SliceUsedParts(Node& split, Rewriter& rw) {
   return rw.Replace(replacements, SameShape::kByConstruction);
 }
 
+// The Reshape that alone reads a Gather of one position, and so can drop the axis in its place.
+const Node* ReshapeAfterPosition(const Node& node) {
+  const Node* reader = node.Is("Gather") && node.input(1)->rank() == 0 ? SoleReader(node.output()) : nullptr;
+  const bool reshapes = reader && MovementOf(*reader) == Movement::kReshape && reader->input(0) == node.output();
+  return reshapes && reader->output()->shape() ? reader : nullptr;
+}
+
+std::optional<Run> RunForSplit(const Node& node) {
+  return ReshapeAfterPosition(node) ? RunOfGather(node) : RunOf(node.output());
+}
+
 // Runs that are taken one by one, and together are the whole axis.
 Outcome JoinIntoSplit(Node& node, Rewriter& rw) {
   const std::span<const Use> uses = node.input(0)->uses();
   if (uses.size() < 2 || uses.size() > kMaxOperands || node.input(0)->facts().contents) return Outcome::kNoMatch;
-  const std::optional<Run> first = RunOf(node.output());
+  const std::optional<Run> first = RunForSplit(node);
   if (!first || first->start != 0 || ProducedBy(first->data, "DequantizeLinear")) return Outcome::kNoMatch;
   std::vector<std::pair<Run, Node*>> siblings;
   for (const Use& use : uses) {
     if (use.slot != 0 || &use.node->graph() != &node.graph() || use.node->Is("Split")) continue;
-    const std::optional<Run> run = RunOf(use.node->output());
+    const std::optional<Run> run = RunForSplit(*use.node);
     if (run && run->axis == first->axis && run->count.constant() > 0) siblings.emplace_back(*run, use.node);
   }
   std::ranges::sort(siblings, [](const auto& a, const auto& b) { return a.second->Precedes(*b.second); });
@@ -265,7 +277,16 @@ Outcome JoinIntoSplit(Node& node, Rewriter& rw) {
   const Node& split = rw.AddNode("Split", {first->data}, {{"axis", int64_t{first->axis}}, {"split", sizes}},
                                  static_cast<int>(parts.size()));
   std::vector<Replacement> replacements;
-  for (size_t i = 0; i < parts.size(); ++i) replacements.push_back({parts[i]->output(), split.output(i)});
+  ShapeBuilder shapes(rw);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Node* reshape = ReshapeAfterPosition(*parts[i]);
+    Value* result = reshape ? reshape->output() : parts[i]->output();
+    Value* part = split.output(i);
+    if (reshape && !(part->shape() && shapes.IsConstantReshape(*part->shape(), *result->shape()))) {
+      return Outcome::kNoMatch;
+    }
+    replacements.push_back({result, reshape ? shapes.Reshape(part, *result->shape()) : part});
+  }
   return rw.Replace(replacements);
 }
 

@@ -39,6 +39,7 @@ std::vector<Rule> AllRules(FoldLimits limits = {}) {
            ClampRules(),
            PaddingRules(),
            EinsumRules(),
+           LookupRules(),
            TiedWeightRules(),
        }) {
     std::ranges::copy(family, std::back_inserter(rules));

@@ -6,7 +6,7 @@ import pytest
 
 from harness import NEWEST, assert_same_outputs, count_operators, normal, optimize, ortopt, random_feed, save_model
 
-HEADER = '<ir_version: 9, opset_import: ["" : 18, "local" : 1]>'
+HEADER = '<ir_version: 9, opset_import: ["" : 18, "local" : 1, "ai.onnx.ml" : 3]>'
 CONSTANTS = """float zero = {0}, float one = {1}, float three = {3}, float six = {6}, float minus = {-1},
     int64 k0 = {0}, int64 k1 = {1}, int64 k3 = {3}, bool yes = {1}, int64[8] border = {0,0,1,1,0,0,1,1}"""
 
@@ -36,6 +36,18 @@ FAMILIES = {
     "einsum": (
         't = Tanh(x)  a = Einsum<equation = "bhid,bhjd->bhij">(x, t)  y = Einsum<equation = "...jk,...ij">(t, a)',
         {"Einsum"},
+    ),
+    "lookups": (
+        """i = ArgMax<axis = 3, keepdims = 0>(x)
+        a = ai.onnx.ml.LabelEncoder<keys_int64s = [0,1,2,3], values_strings = ["a","b","c","b"]>(i)
+        j = ai.onnx.ml.LabelEncoder<keys_strings = ["b","_Unused","a"], values_int64s = [1,0,-2]>(a)
+        m = Gather(w, k1)  table = Gather(m, k0)  v = Gather(m, k1)  rows = Gather(table, j)  y = MatMul(rows, v)""",
+        {"MatMul"},
+    ),
+    "positions": (
+        """a = Gather<axis = 1>(x, k0)  b = Gather<axis = 1>(x, k1)  s = Constant<value_ints = [0,4,3,3]>()
+        c = Reshape(a, s)  d = Reshape(b, s)  y = Sub(d, c)""",
+        {"Gather"},
     ),
     "sequences": (
         """s = SplitToSequence<axis = 1, keepdims = 0>(x)  a = SequenceAt(s, k1)  b = SequenceAt(s, k0)

@@ -12,7 +12,7 @@ namespace ortopt {
 namespace {
 
 constexpr std::string_view kModel = R"(
-  <ir_version: 9, opset_import: ["" : $0, "custom" : 1]>
+  <ir_version: 9, opset_import: ["" : $0, "custom" : 1, "ai.onnx.ml" : 3]>
   g (float[N,4] x, float[N,4] z, float[N,1] column, float[] unranked, float16[N,4] h, double[N,4] d, int32[N,4] i,
      int64[N,4] l, bool[N,4] p, bool[N,4] q, bool flag, int64 count, float[N,2,6,6] image, uint8[N,2,6,6] pixels,
      float[B,3,4] a3, float[B,4,5] b3, float[B,5,4] c3, float[B,1,5] thin, float[2,4] rows, float[2,4] others) => (y)
@@ -287,6 +287,37 @@ TEST_CASE("Known sequences become tensors") {
          {"s = SequenceConstruct(x, z)  y = SequenceAt(s, k2)"},
          {"s = SplitToSequence(x)  y = SequenceAt(s, k0)"},
          {"s = SplitToSequence(rows)  y = SequenceAt(s, count)"}});
+}
+
+TEST_CASE("A product of rows of a table is taken from the product of the table") {
+  const std::string table = "t = Constant<value = float[3,2] {1,2,3,4,5,6}>()  ";
+  const std::string both = table + "m = Constant<value = float[2,2] {1,1,0,2}>()  ";
+  const std::string product = "t = Constant<value = float[3,2] {1,5,3,11,5,17}>()  ";
+  const std::string end = "e = Unsqueeze(count, axis0)  ";
+  Check(LookupRules,
+        {{both + "a = Gather(t, l)  y = MatMul(a, m)", product + "y = Gather(t, l)"},
+         {both + end + "a = Slice(t, axis0, e)  y = MatMul(a, m)", product + end + "y = Slice(t, axis0, e)"},
+         {both + end + "a = Slice(t, axis0, e, axis0)  y = MatMul(a, m)", product + end + "y = Slice(t, axis0, e, axis0)"},
+         {both + end + "a = Slice(t, axis0, e, axis1)  y = MatMul(a, m)"},
+         {both + end + "a = Slice(t, axis0, e, e)  y = MatMul(a, m)"},
+         {both + end + "f = Concat<axis = 0>(e, e)  a = Gather<axis = -1>(t, f)  y = MatMul(a, m)"},
+         {both + "a = Gather(t, l)  b = MatMul(a, m)  y = Add(a, b)"},
+         {both + "a = Gather(t, l)  b = MatMul(a, m)  c = Gather(t, count)  y = Add(b, c)"},
+         {table + "a = Gather(t, l)  y = MatMul(a, rows)"},
+         {table + "m = Constant<value = float[2,7] {1,2,3,4,5,6,7,1,2,3,4,5,6,7}>()  a = Gather(t, l)  y = MatMul(a, m)"}});
+}
+
+TEST_CASE("Two LabelEncoders become one") {
+  const std::string first =
+      R"(a = ai.onnx.ml.LabelEncoder<keys_int64s = [1,2,3], values_strings = ["a","b","c"], default_string = "d">(l) )";
+  Check(LookupRules,
+        {{first + R"(y = ai.onnx.ml.LabelEncoder<keys_strings = ["d","c","a"], values_int64s = [7,8,9]>(a))",
+          "y = ai.onnx.ml.LabelEncoder<keys_int64s = [1,2,3], values_int64s = [9,-1,8], default_int64 = 7>(l)"},
+         {first + R"(y = ai.onnx.ml.LabelEncoder<keys_strings = ["a","a"], values_int64s = [7,8]>(a))"},
+         {first + R"(b = ai.onnx.ml.LabelEncoder<keys_strings = ["a"], values_strings = ["z"]>(a))"
+                  "y = Concat<axis = 0>(a, b)"},
+         {"a = ai.onnx.ml.LabelEncoder<keys_int64s = [1], values_floats = [2.0]>(l)"
+          "y = ai.onnx.ml.LabelEncoder<keys_floats = [2.0], values_int64s = [3]>(a)"}});
 }
 
 }  // namespace

@@ -179,6 +179,19 @@ TEST_CASE("Slices merge, and go where they take everything") {
          {"a = Slice(x, #[3], #[7], #[2])  b = Slice(x, #[0], #[4], #[2])  y = Sub(a, b)"}});
 }
 
+TEST_CASE("Gathers of single positions become a Split where Reshapes follow them anyway") {
+  Check(SelectionRules,
+        {{"a = Gather<axis = 2>(heads, k1)  b = Gather<axis = 2>(heads, k0)  c = Reshape(a, #[0,0,2,2])"
+          "d = Reshape(b, #[0,0,2,2])  y = Sub(c, d)",
+          "b, a = Split<axis = 2>(heads, #[1,1])  c = Reshape(a, #[0,0,2,2])  d = Reshape(b, #[0,0,2,2])"
+          "y = Sub(c, d)"},
+         {"a = Gather<axis = 2>(heads, k1)  b = Gather<axis = 2>(heads, k0)  y = Sub(a, b)"},
+         {"a = Gather<axis = 2>(heads, k1)  b = Gather<axis = 2>(heads, k0)  c = Reshape(a, given)"
+          "d = Reshape(b, given)  y = Sub(c, d)"},
+         {"a = Gather<axis = 1>(fixed, k1)  b = Gather<axis = 1>(fixed, k0)  c = Reshape(a, #[8])  d = Reshape(b, #[8])"
+          "y = Sub(c, d)"}});
+}
+
 TEST_CASE("Concat takes in Concats, and what is taken from it comes from its operands") {
   Check(SelectionRules,
         {{"a = Concat<axis = 1>(x, z)  b = Slice(x, #[0], #[0], #[1])  y = Concat<axis = -2>(past, b, a)",
