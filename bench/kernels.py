@@ -1,6 +1,7 @@
 """Times the forms that `fuse` chooses between, on the installed ONNX Runtime. docs/transformers.md has the results."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from tabulate import tabulate
 
 Arrays = dict[str, Any]
 SECONDS_PER_CHOICE = 1.0
+LAYERS = 30  # Whose caches together are too large for the processor's.
 WIDTH, HEADS, SIZE = 768, 12, 64
 KEY_HEADS, GROUP = 3, 3
 HEADS_FIRST = "Transpose<perm = [0, 2, 1, 3]>"
@@ -23,6 +25,8 @@ class Choice:
     weights: Arrays
     forms: dict[str, str]  # The nodes that compute the outputs.
     outputs: str = "y"
+    opset: int = 23
+    in_place: bool = False  # Whether past_k and past_v share their buffers with the outputs K and V.
 
 
 def normal(*shape: int) -> Any:
@@ -74,6 +78,33 @@ def grouped_attention(new: int, past: int) -> Choice:
     return Choice(f"{heads}/{KEY_HEADS} heads, {new} new and {past} cached", inputs, weights, forms, "y, K, V")
 
 
+def cache_in_place(key_heads: int, group: int, total: int) -> Choice:
+    heads = key_heads * group
+    inputs = {"q": normal(1, 1, heads * SIZE), "k": normal(1, 1, key_heads * SIZE), "v": normal(1, 1, key_heads * SIZE)}
+    inputs |= {"past_k": normal(1, key_heads, total, SIZE), "past_v": normal(1, key_heads, total, SIZE)}
+    weights = {"last": np.array([total - 1], np.int32), "total": np.array(total, np.int32)}
+    weights |= {"at": np.array([total - 1]), "valid": np.array([total]), "rows": np.array([0, key_heads, -1, SIZE])}
+    append = " ".join(f"{n}4 = Reshape({n}, rows) {n.upper()} = TensorScatter(past_{n}, {n}4, at)" for n in "kv")
+    forms = {
+        "GroupQueryAttention": f"""y, K, V = com.microsoft.GroupQueryAttention
+            <num_heads = {heads}, kv_num_heads = {key_heads}>(q, k, v, past_k, past_v, last, total)""",
+        "TensorScatter, heads as rows": f"""{append} r = Reshape(q, rows)
+            s = com.microsoft.FusedMatMul<transB = 1, alpha = 0.125>(r, K) p = Softmax(s) y = MatMul(p, V)""",
+        "the same in Attention-24": f'{append} r = Reshape(q, rows) y = Attention(r, K, V, "", "", "", valid)',
+    }
+    name = f"{heads}/{key_heads} heads, {total - 1} cached in place, {LAYERS} layers"
+    return Choice(name, inputs, weights, forms, "y, K, V", opset=24, in_place=True)
+
+
+def projections(tokens: int) -> Choice:
+    weights = {f"w{name}": normal(WIDTH, WIDTH) + ord(name) for name in "qkv"} | {"packed": normal(WIDTH, 3 * WIDTH)}
+    forms = {
+        "three MatMuls": " ".join(f"{name} = MatMul(x, w{name})" for name in "qkv"),
+        "MatMul and Split": "all = MatMul(x, packed) q, k, v = Split<axis = 2, num_outputs = 3>(all)",
+    }
+    return Choice(f"projections, {tokens} tokens", {"x": normal(1, tokens, WIDTH)}, weights, forms, "q, k, v")
+
+
 def residual_norm(tokens: int) -> Choice:
     forms = {
         "Add, LayerNormalization": "s = Add(x, r) y = LayerNormalization(s, w, w)",
@@ -95,7 +126,7 @@ def embedding_sum(tokens: int) -> Choice:
 
 
 def load(choice: Choice, nodes: str) -> Any:
-    header = '<ir_version: 11, opset_import: ["" : 23, "com.microsoft" : 1]>'
+    header = f'<ir_version: 11, opset_import: ["" : {choice.opset}, "com.microsoft" : 1]>'
     model = onnx.parser.parse_model(f"{header} g () => ({choice.outputs}) {{ {nodes} }}")
     for name, array in choice.inputs.items():
         dtype = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -106,21 +137,39 @@ def load(choice: Choice, nodes: str) -> Any:
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
+def prepare(choice: Choice, nodes: str) -> Callable[[], object]:
+    session = load(choice, nodes)
+    if not choice.in_place:
+        return lambda: session.run(None, choice.inputs)
+    layers = []
+    for _ in range(LAYERS):
+        binding = session.io_binding()
+        buffers = {name: onnxruntime.OrtValue.ortvalue_from_numpy(a.copy()) for name, a in choice.inputs.items()}
+        for name, buffer in buffers.items():
+            binding.bind_ortvalue_input(name, buffer)
+        binding.bind_output("y")
+        binding.bind_ortvalue_output("K", buffers["past_k"])
+        binding.bind_ortvalue_output("V", buffers["past_v"])
+        layers.append((binding, buffers))  # A binding does not keep its buffers alive.
+    return lambda: [session.run_with_iobinding(binding) for binding, _ in layers]
+
+
 def measure(choice: Choice) -> str:
     """The forms take turns, so that they share the machine's noise."""
-    sessions = {name: load(choice, nodes) for name, nodes in choice.forms.items()}
-    best = dict.fromkeys(sessions, float("inf"))
+    runs = {name: prepare(choice, nodes) for name, nodes in choice.forms.items()}
+    best = dict.fromkeys(runs, float("inf"))
     end = time.monotonic() + SECONDS_PER_CHOICE
     while time.monotonic() < end:
-        for name, session in sessions.items():
+        for name, run in runs.items():
             start = time.thread_time()
-            session.run(None, choice.inputs)
+            run()
             best[name] = min(best[name], time.thread_time() - start)
     return "; ".join(f"{name} {seconds * 1e6:,.0f}" for name, seconds in best.items())
 
 
 def main() -> None:
     choices = [self_attention(128), self_attention(512), grouped_attention(1, 4096), grouped_attention(512, 0)]
+    choices += [cache_in_place(3, 3, 4097), cache_in_place(2, 7, 4097), projections(128)]
     choices += [residual_norm(128), embedding_sum(128)]
     print(f"ONNX Runtime {onnxruntime.__version__}\n")
     print(tabulate([(choice.name, measure(choice)) for choice in choices], ["Block", "Microseconds"], "github"))

@@ -16,7 +16,8 @@ from models.catalog import fetch
 from models.feeds import Step, feeds_from_declarations
 from models.runtime import open_session
 
-ROUNDS = 9
+# Nine short runs cannot tell a few percent apart, so they go on until each model has run this long.
+MIN_ROUNDS, MIN_SECONDS = 9, 1.0
 SOURCE, LLM = "plain export", "ortopt llm"
 
 
@@ -50,8 +51,8 @@ def _time_models(models: dict[str, Path], feeds: list[Arrays]) -> dict[str, list
             for name, session in sessions.items()
         }
         runs: dict[str, list[float]] = {name: [] for name in models}
-        for _ in range(1 + ROUNDS):  # In turns, so that a drift in the machine's speed hits all alike.
-            for name, step in steps.items():
+        while any(len(times) <= MIN_ROUNDS or sum(times[1:]) < MIN_SECONDS for times in runs.values()):
+            for name, step in steps.items():  # In turns, so that a drift in the machine's speed hits all alike.
                 start = time.perf_counter()
                 step()
                 runs[name].append(time.perf_counter() - start)

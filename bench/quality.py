@@ -10,7 +10,7 @@ import numpy as np
 from bench.cost import PRECISIONS
 from bench.report import print_table, size
 from bench.results import ortopt_result, peer_result
-from models.catalog import CATALOG, fetch, tokenizer
+from models.catalog import fetch, repository, tokenizer
 from models.runtime import open_session, run_session
 
 SENTENCE = "The weather is nice today, so we will go for a walk in the park."
@@ -49,7 +49,7 @@ def compare_transcripts(folder: Path) -> None:
     from transformers import AutoFeatureExtractor
 
     cases = fetch("whisper-tiny-encoder"), fetch("whisper-tiny-decoder")
-    extract = AutoFeatureExtractor.from_pretrained(CATALOG[cases[0].name].source.repository)
+    extract = AutoFeatureExtractor.from_pretrained(repository(cases[0].name))
     features = extract(_speak(SENTENCE, folder), sampling_rate=SAMPLE_RATE, return_tensors="np").input_features
     rows = []
     for name in ("float", *PRECISIONS):

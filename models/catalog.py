@@ -150,9 +150,12 @@ def magika_feeds(_: Path) -> list[Arrays]:
 
 def silero_feeds(_: Path) -> list[Arrays]:
     """Each sampling rate has a branch of its own."""
-    noise = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+
+    def noise(*shape: int) -> np.ndarray:
+        return np.random.default_rng(shape).standard_normal(shape, np.float32) / 4
+
     return [
-        {"input": noise((batch, samples)) / 4, "state": noise((2, batch, 128)) / 4, "sr": np.array(rate)}
+        {"input": noise(batch, samples), "state": noise(2, batch, 128), "sr": np.array(rate)}
         for batch, samples, rate in ((1, 576, 16000), (3, 576, 16000), (2, 288, 8000))
     ]
 
@@ -235,13 +238,17 @@ def fetch(name: str) -> Case:
     return case
 
 
+def repository(name: str) -> str:
+    source = CATALOG[name].source
+    if isinstance(source, Packaged):
+        raise ValueError(f"{name} does not come from a model hub")
+    return source.repository
+
+
 def tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
-    source = CATALOG[name].source
-    if isinstance(source, Packaged):
-        raise ValueError(f"{name} has no tokenizer")
-    return AutoTokenizer.from_pretrained(source.repository)
+    return AutoTokenizer.from_pretrained(repository(name))
 
 
 def main() -> None:

@@ -84,9 +84,9 @@ Attributes EncodeLabels(const Node& first, const Node& second) {
 Outcome MergeEncoders(Node& second, Rewriter& rw) {
   const Node* first = SolelyProducedBy(second.input(0), kLabelEncoder);
   if (!first || first->FindAttribute("keys_tensor")) return Outcome::kNoMatch;
-  for (const auto encode : {EncodeLabels<int64_t, int64_t>, EncodeLabels<int64_t, float>,
-                            EncodeLabels<int64_t, std::string>, EncodeLabels<std::string, int64_t>,
-                            EncodeLabels<std::string, float>, EncodeLabels<std::string, std::string>}) {
+  for (const auto encode :
+       {EncodeLabels<int64_t, int64_t>, EncodeLabels<int64_t, float>, EncodeLabels<int64_t, std::string>,
+        EncodeLabels<std::string, int64_t>, EncodeLabels<std::string, float>, EncodeLabels<std::string, std::string>}) {
     Attributes attributes = encode(*first, second);
     if (attributes.empty()) continue;
     std::ranges::copy_if(first->attributes(), std::back_inserter(attributes),

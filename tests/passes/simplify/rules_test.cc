@@ -297,14 +297,16 @@ TEST_CASE("A product of rows of a table is taken from the product of the table")
   Check(LookupRules,
         {{both + "a = Gather(t, l)  y = MatMul(a, m)", product + "y = Gather(t, l)"},
          {both + end + "a = Slice(t, axis0, e)  y = MatMul(a, m)", product + end + "y = Slice(t, axis0, e)"},
-         {both + end + "a = Slice(t, axis0, e, axis0)  y = MatMul(a, m)", product + end + "y = Slice(t, axis0, e, axis0)"},
+         {both + end + "a = Slice(t, axis0, e, axis0)  y = MatMul(a, m)",
+          product + end + "y = Slice(t, axis0, e, axis0)"},
          {both + end + "a = Slice(t, axis0, e, axis1)  y = MatMul(a, m)"},
          {both + end + "a = Slice(t, axis0, e, e)  y = MatMul(a, m)"},
          {both + end + "f = Concat<axis = 0>(e, e)  a = Gather<axis = -1>(t, f)  y = MatMul(a, m)"},
          {both + "a = Gather(t, l)  b = MatMul(a, m)  y = Add(a, b)"},
          {both + "a = Gather(t, l)  b = MatMul(a, m)  c = Gather(t, count)  y = Add(b, c)"},
          {table + "a = Gather(t, l)  y = MatMul(a, rows)"},
-         {table + "m = Constant<value = float[2,7] {1,2,3,4,5,6,7,1,2,3,4,5,6,7}>()  a = Gather(t, l)  y = MatMul(a, m)"}});
+         {table +
+          "m = Constant<value = float[2,7] {1,2,3,4,5,6,7,1,2,3,4,5,6,7}>()  a = Gather(t, l)  y = MatMul(a, m)"}});
 }
 
 TEST_CASE("Two LabelEncoders become one") {
