@@ -3,7 +3,8 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/ortopt)
-set_target_properties(ortopt PROPERTIES INSTALL_RPATH $<TARGET_FILE_DIR:ONNX::onnx>)
+# A path that is rewritten on installing is padded with an empty entry, which means the working directory.
+set_target_properties(ortopt PROPERTIES INSTALL_RPATH $<TARGET_FILE_DIR:ONNX::onnx> BUILD_WITH_INSTALL_RPATH ON)
 set_target_properties(ortopt_core PROPERTIES EXPORT_NAME ortopt)
 target_compile_features(ortopt_core INTERFACE cxx_std_20)
 target_link_options(ortopt_core INTERFACE -Wl,--allow-shlib-undefined)

@@ -220,3 +220,8 @@ def test_ctrl_c_during_long_work_cleans_up_and_progress_shows_on_a_terminal(tmp_
         assert process.wait() == -signal.SIGINT
     os.close(terminal)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["model.onnx", "scratch"]
+
+
+def test_no_library_is_loaded_from_the_working_directory(tmp_path):
+    (tmp_path / "libm.so.6").write_text("came with a downloaded model")
+    assert subprocess.run([ORTOPT, "--version"], cwd=tmp_path, capture_output=True).returncode == 0
