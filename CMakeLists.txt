@@ -11,7 +11,8 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# GCC 12 sees bounds errors in inlined vectors whose code it has merged.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-array-bounds)
 # conda-forge's libraries need its newer C++ runtime, which they find when the program starts.
 add_link_options(-Wl,--as-needed -Wl,--allow-shlib-undefined)
 

@@ -101,12 +101,24 @@ std::optional<Dim> Normalize(State& pool, Terms terms) {
   return Dim(SumOf(pool, std::move(merged)).polynomial(), offset);
 }
 
-template <typename Compute>
-std::optional<Dim> Cached(State& pool, DimOp op, Dim a, Dim b, const Compute& compute) {
-  if (const auto found = pool.arithmetic.find({op, a, b}); found != pool.arithmetic.end()) return found->second;
+using Compute = absl::FunctionRef<std::optional<Dim>()>;
+
+std::optional<Dim> Remembered(State& pool, const State::Operation& operation, Compute compute) {
+  if (const auto found = pool.arithmetic.find(operation); found != pool.arithmetic.end()) return found->second;
   const std::optional<Dim> result = compute();
-  pool.arithmetic[{op, a, b}] = result;
-  return result;
+  return pool.arithmetic[operation] = result;
+}
+
+// One of `a` and `b` is not constant.
+inline std::optional<Dim> Cached(State& pool, DimOp op, Dim a, Dim b, Compute compute) {
+  const auto word = [](Dim dim) {
+    return (dim.is_constant() ? 0 : dim.polynomial()->id * 977U) + static_cast<uint32_t>(dim.offset());
+  };
+  const State::Operation operation{op, a, b};
+  auto& recent =
+      pool.recent_arithmetic[(word(a) * 13 + word(b) + static_cast<int>(op)) % pool.recent_arithmetic.size()];
+  if (recent.first != operation) recent = {operation, Remembered(pool, operation, compute)};
+  return recent.second;
 }
 
 std::optional<int64_t> ExactQuotient(int64_t a, int64_t b) {
@@ -362,7 +374,7 @@ Dim operator-(Dim a, Dim b) {
   return difference ? *difference : a + b * -1;
 }
 
-Dim operator*(Dim a, Dim b) {
+Dim MultiplySymbolically(Dim a, Dim b) {
   const std::optional<Dim> product = TryMultiply(a, b);
   return product ? *product : OpaqueAtom(DimOp::kMultiply, a, b);
 }

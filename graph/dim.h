@@ -72,7 +72,13 @@ struct DimTerm {
 
 Dim operator+(Dim a, Dim b);
 Dim operator-(Dim a, Dim b);
-Dim operator*(Dim a, Dim b);
+Dim MultiplySymbolically(Dim a, Dim b);
+// Layouts multiply all the time, and mostly by 1 or by constants.
+inline Dim operator*(Dim a, Dim b) {
+  int64_t product = 0;
+  if (a.is_constant() && b.is_constant() && !__builtin_mul_overflow(a.offset(), b.offset(), &product)) return product;
+  return a == 1 ? b : b == 1 ? a : MultiplySymbolically(a, b);
+}
 // Rounds toward minus infinity, given that `b` is not 0. Division by the constant 0 is opaque.
 Dim FloorDiv(Dim a, Dim b);
 Dim Min(Dim a, Dim b);

@@ -1,7 +1,9 @@
 // What dim.cc (polynomials) and dim_bounds.cc (order, and the atoms that depend on it) share.
 #pragma once
 
+#include <array>
 #include <deque>
+#include <optional>
 #include <tuple>
 
 #include "absl/container/flat_hash_map.h"
@@ -37,7 +39,17 @@ struct Polynomial {
 enum class DimOp { kAdd, kMultiply, kExactDiv, kFloorDiv, kMin, kMax, kBroadcast };
 
 struct DimPool::State {
-  using Operation = std::tuple<DimOp, Dim, Dim>;
+  struct Operation {
+    DimOp op;
+    Dim a;
+    Dim b;
+
+    friend bool operator==(const Operation&, const Operation&) = default;
+    template <typename H>
+    friend H AbslHashValue(H hash, const Operation& key) {
+      return H::combine(std::move(hash), key.op, key.a, key.b);
+    }
+  };
 
   std::deque<Atom> atoms;
   std::deque<Polynomial> polynomials;
@@ -47,6 +59,8 @@ struct DimPool::State {
   absl::flat_hash_map<Operation, Dim> compound;
   absl::flat_hash_map<Operation, Dim> opaque;
   absl::flat_hash_map<Operation, std::optional<Dim>> arithmetic;
+  // The last of those to fall into each slot. Layouts ask for the same few all the time.
+  std::array<std::pair<Operation, std::optional<Dim>>, 251> recent_arithmetic{};
 
   // Bounds of primitive polynomials that their terms do not show, and the caches that depend on bounds.
   absl::flat_hash_map<const Polynomial*, DimRange> known_ranges;

@@ -1,13 +1,15 @@
 #include "graph/facts.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
 namespace ortopt {
 
 Facts ConstantFacts(const TensorPtr& tensor) {
-  Facts facts{.dtype = tensor->dtype(), .shape = Shape(tensor->dims().begin(), tensor->dims().end())};
-  facts.constant = tensor;
+  Facts facts{.dtype = tensor->dtype(), .constant = tensor};
+  facts.shape.emplace(tensor->dims().begin(), tensor->dims().end());
   if (tensor->num_elements() <= Facts::kMaxContents && tensor->dtype() != DType::kUint64) {
     if (const std::optional<Ints> ints = ReadInts(*tensor)) facts.contents.emplace(ints->begin(), ints->end());
   }
@@ -21,12 +23,9 @@ Dim ElementCount(std::span<const Dim> dims) {
 }
 
 std::optional<Ints> ConstantInts(std::span<const Dim> dims) {
-  Ints numbers;
-  numbers.reserve(dims.size());
-  for (const Dim dim : dims) {
-    if (!dim.is_constant()) return std::nullopt;
-    numbers.push_back(dim.offset());
-  }
+  if (!std::ranges::all_of(dims, [](Dim dim) { return dim.is_constant(); })) return std::nullopt;
+  Ints numbers(dims.size());
+  std::ranges::transform(dims, numbers.begin(), [](Dim dim) { return dim.offset(); });
   return numbers;
 }
 

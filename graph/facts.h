@@ -20,12 +20,12 @@ struct Facts {
   static constexpr int kMaxContents = 64;
 
   DType dtype = DType::kUnknown;  // Unknown for a container too.
+  // Set for the output of a Constant node, and for an initializer that no caller can override.
+  TensorPtr constant;
   // Absent if the rank is unknown. An unknown size is a symbol of its own.
   std::optional<Shape> shape;
   // The elements of a small integer or bool tensor, in row-major order.
   std::optional<std::vector<Dim>> contents;
-  // Set for the output of a Constant node, and for an initializer that no caller can override.
-  TensorPtr constant;
   // For a sequence, optional, map or sparse tensor: its serialized TypeProto.
   std::string container;
 

@@ -99,6 +99,17 @@ void Graph::AdoptInitializers(Graph& other) {
   });
 }
 
+void Graph::AdoptConstant(Node& constant) {
+  Value& value = *std::exchange(constant.outputs_[0], nullptr);
+  constant.graph_->RemoveNode(constant);
+  value.graph_ = this;
+  value.producer_ = nullptr;
+  value.declared = nullptr;
+  value.initializer_ = value.constant();
+  initializers_.push_back(&value);
+  sink_->Edited();
+}
+
 Node& Graph::AddNode(Node& before, const Op& op, std::span<Value* const> inputs, Attributes attributes,
                      int num_outputs) {
   Node& node = model_->NewNode(*this, op);

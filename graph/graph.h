@@ -62,16 +62,14 @@ class Value {
   void SetFacts(Facts facts);
   // `other` must be visible to every reader.
   void ReplaceUsesWith(Value& other);
-
-  std::string name;
-  std::shared_ptr<const Declaration> declared;  // Null if the model says nothing.
-  AnnotationsPtr initializer_annotations;
-  std::shared_ptr<const SparseTensor> sparse_initializer;
+  // The same for a constant and an equal one, which leaves the readers' facts as they are.
+  void ReplaceUsesWithEqual(Value& other);
 
  private:
   friend class Graph;
   friend class Node;
 
+  // What rules read most comes first.
   int id_;
   int output_slot_ = 0;
   bool is_input_ = false;
@@ -81,6 +79,12 @@ class Value {
   absl::InlinedVector<Use, 1> uses_;
   Facts facts_;
   TensorPtr initializer_;
+
+ public:
+  std::string name;
+  std::shared_ptr<const Declaration> declared;  // Null if the model says nothing.
+  AnnotationsPtr initializer_annotations;
+  std::shared_ptr<const SparseTensor> sparse_initializer;
 };
 
 class Node {
@@ -109,7 +113,12 @@ class Node {
   Value* input(size_t slot) const { return slot < inputs_.size() ? inputs_[slot] : nullptr; }
   Value* output(size_t slot = 0) const { return slot < outputs_.size() ? outputs_[slot] : nullptr; }
   // Whether any output has a use.
-  bool IsUsed() const;
+  bool IsUsed() const {
+    for (const Value* value : outputs_) {
+      if (value && !value->uses().empty()) return true;
+    }
+    return false;
+  }
 
   // As written. Prefer the readers below.
   const Attributes& attributes() const { return attributes_; }
@@ -129,7 +138,9 @@ class Node {
   // The input that the signature calls `parameter`; null if absent.
   Value* FindInput(std::string_view parameter) const;
 
-  absl::InlinedVector<Graph*, 2> Subgraphs() const;
+  absl::InlinedVector<Graph*, 2> Subgraphs() const {
+    return has_subgraphs_ ? ListSubgraphs() : absl::InlinedVector<Graph*, 2>();
+  }
 
   // Null before the first node; the sink after the last.
   Node* previous() const { return previous_->is_sink() ? nullptr : previous_; }
@@ -169,6 +180,7 @@ class Node {
 
   void Edited();
   void AttributesChanged();
+  absl::InlinedVector<Graph*, 2> ListSubgraphs() const;
 
   // What a walk over the graph reads comes first, in one cache line.
   Node* next_ = this;
@@ -246,6 +258,8 @@ class Graph {
   void EraseOutputs(absl::FunctionRef<bool(int slot)> erase);
   // Takes over all initializers of `other` that are not its inputs.
   void AdoptInitializers(Graph& other);
+  // Removes a Constant node of this graph or a nested one, and keeps its output as an initializer.
+  void AdoptConstant(Node& constant);
 
   // `before` is in this graph, and may be the sink.
   Node& AddNode(Node& before, const Op& op, std::span<Value* const> inputs, Attributes attributes = {},

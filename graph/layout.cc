@@ -25,17 +25,18 @@ std::optional<Factors> TakeInner(Factors& factors, Dim size) {
     if (factors.empty() || size == 0 || factors.back().size == 0) return std::nullopt;
     Factor& last = factors.back();
     if (const std::optional<Dim> rest = ExactDiv(size, last.size)) {
-      taken.insert(taken.begin(), last);
+      taken.push_back(last);
       factors.pop_back();
       size = *rest;
     } else if (const std::optional<Dim> outer = ExactDiv(last.size, size)) {
-      taken.insert(taken.begin(), {size, last.stride});
+      taken.push_back({size, last.stride});
       last = {*outer, last.stride * size};
       size = 1;
     } else {
       return std::nullopt;
     }
   }
+  std::ranges::reverse(taken);
   return taken;
 }
 
@@ -102,10 +103,19 @@ std::optional<Layout> ThroughTile(Layout layout, const Node& node) {
 }
 
 std::optional<Layout> ThroughTranspose(const Layout& layout, const Node& node) {
-  Ints reversed(layout.rank());
+  absl::InlinedVector<int64_t, 8> reversed(layout.rank());
   std::iota(reversed.rbegin(), reversed.rend(), 0);
-  const Ints perm = node.GetInts("perm").value_or(reversed);
-  return std::ranges::is_permutation(perm, reversed) ? std::optional(layout.Transposed(perm)) : std::nullopt;
+  const Ints* perm = node.Get<Ints>("perm");
+  if (!perm) return layout.Transposed(reversed);
+  return std::ranges::is_permutation(*perm, reversed) ? std::optional(layout.Transposed(*perm)) : std::nullopt;
+}
+
+bool HasShape(const Layout& layout, std::span<const Dim> shape) {
+  if (layout.rank() != std::ssize(shape)) return false;
+  for (int axis = 0; axis < layout.rank(); ++axis) {
+    if (layout.size(axis) != shape[axis]) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -115,7 +125,7 @@ Layout Layout::Of(std::span<const Dim> shape) {
   Dim stride = 1;
   for (size_t axis = shape.size(); axis-- > 0;) {
     Append(layout.axes[axis], {shape[axis], stride});
-    stride = stride * shape[axis];
+    if (axis > 0) stride = stride * shape[axis];
   }
   return layout;
 }
@@ -170,6 +180,7 @@ std::optional<Layout> Layout::Reshaped(std::span<const Dim> new_shape) const {
 
 Layout Layout::Transposed(std::span<const int64_t> perm) const {
   Layout result{.offset = offset};
+  result.axes.reserve(perm.size());
   for (const int64_t axis : perm) result.axes.push_back(axes[axis]);
   return result;
 }
@@ -222,7 +233,8 @@ std::optional<Layout> Layout::Through(const Value& value) const {
                : node.Is("Split") ? ThroughSplit(*this, node, value.output_slot())
                                   : ThroughGather(*this, node, wanted);
   }
-  return result && result->shape() == wanted ? result : std::nullopt;
+  if (result && !HasShape(*result, wanted)) result.reset();
+  return result;
 }
 
 Movement MovementOf(const Node& node) {

@@ -21,6 +21,10 @@ struct Factor {
 
   bool repeats() const { return stride == 0; }
   friend bool operator==(const Factor&, const Factor&) = default;
+  template <typename H>
+  friend H AbslHashValue(H hash, const Factor& factor) {
+    return H::combine(std::move(hash), factor.size, factor.stride);
+  }
 };
 
 // Outermost first, with no factor of size 1, and no two neighbours that could be one.
@@ -54,6 +58,10 @@ struct Layout {
   std::optional<Layout> Through(const Value& value) const;
 
   friend bool operator==(const Layout&, const Layout&) = default;
+  template <typename H>
+  friend H AbslHashValue(H hash, const Layout& layout) {
+    return H::combine(std::move(hash), layout.axes, layout.offset);
+  }
 };
 
 // The kinds of node that a layout can follow.

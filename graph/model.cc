@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "graph/pages.h"
 
 namespace ortopt {
 namespace {
@@ -10,9 +11,15 @@ namespace {
 // Before this version, broadcasting was an attribute and meant something else. No runtime that we target loads them.
 constexpr int64_t kOldestKnownOpset = 7;
 
+// Passes add nodes and values too.
+size_t RoomFor(int expected, size_t size) { return (static_cast<size_t>(expected) * 3 / 2 + 16) * size; }
+
 }  // namespace
 
-Model::Model() : graph_(&NewGraph()) {}
+Model::Model(int expected_nodes)
+    : node_memory_(RoomFor(expected_nodes, sizeof(Node)), PageResource()),
+      value_memory_(RoomFor(expected_nodes, sizeof(Value)), PageResource()),
+      graph_(&NewGraph()) {}
 
 int64_t Model::opset(std::string_view domain) const {
   int64_t version = 0;
@@ -55,10 +62,11 @@ bool Model::Resolve(Op& op) const {
 
 const Op& Model::FindOp(std::string_view domain, std::string_view type, std::string_view overload) {
   domain = CanonicalDomain(domain);
-  const bool plain = domain.empty() && overload.empty();
   const std::string_view separator("\0", 1);
   const auto [entry, is_new] =
-      ops_by_key_.try_emplace(plain ? std::string(type) : absl::StrCat(domain, separator, type, separator, overload));
+      domain.empty() && overload.empty()
+          ? ops_by_key_.try_emplace(type)
+          : ops_by_key_.try_emplace(absl::StrCat(domain, separator, type, separator, overload));
   if (!is_new) return *entry->second;
   Op& op = ops_.emplace_back();
   op.id = static_cast<int>(ops_.size()) - 1;

@@ -42,7 +42,7 @@ struct InferenceState;
 
 class Model {
  public:
-  Model();
+  explicit Model(int expected_nodes = 0);
   Model(const Model&) = delete;
 
   Graph& graph() const { return *graph_; }
@@ -62,11 +62,13 @@ class Model {
   const Op& FindOp(std::string_view name);
 
   // Ids are below these.
-  int num_value_ids() const { return static_cast<int>(values_.size()); }
-  int num_node_ids() const { return static_cast<int>(nodes_.size()); }
+  int num_value_ids() const { return num_value_ids_; }
+  int num_node_ids() const { return num_node_ids_; }
   int num_graphs() const { return static_cast<int>(graphs_.size()); }
   // Grows with every edit of a graph.
   int64_t revision() const { return revision_; }
+  // For when every edit since that revision, which had no dead code, has been taken back.
+  void RestoreRevision(int64_t revision) { revision_ = pruned_revision = revision; }
 
   int64_t source_revision = -1;  // revision() when it was read. The writer renames nothing in an unchanged model.
   int64_t pruned_revision = -1;  // revision() when dead code was last removed.
@@ -84,11 +86,13 @@ class Model {
   friend class Graph;
   friend class Node;
 
-  Node& NewNode(Graph& graph, const Op& op) { return nodes_.emplace_back(num_node_ids(), graph, op); }
-  Value& NewValue(Graph& graph) { return values_.emplace_back(num_value_ids(), graph); }
+  Node& NewNode(Graph& graph, const Op& op) { return nodes_.emplace_back(num_node_ids_++, graph, op); }
+  Value& NewValue(Graph& graph) { return values_.emplace_back(num_value_ids_++, graph); }
   bool Resolve(Op& op) const;
 
   int64_t revision_ = 0;
+  int num_node_ids_ = 0;
+  int num_value_ids_ = 0;
   std::vector<OpsetImport> opsets_;
   std::deque<Op> ops_;
   absl::flat_hash_map<std::string, const Op*> ops_by_key_;

@@ -22,15 +22,20 @@ void Value::ReplaceUsesWith(Value& other) {
   while (&other != this && !uses_.empty()) uses_.back().node->SetInput(uses_.back().slot, &other);
 }
 
+void Value::ReplaceUsesWithEqual(Value& other) {
+  while (&other != this && !uses_.empty()) {
+    const auto [reader, slot] = uses_.back();
+    const bool was_stale = reader->stale();
+    reader->SetInput(slot, &other);
+    if (!was_stale) reader->MarkInferred();
+  }
+}
+
 std::string Node::Describe() const {
   if (is_sink()) return absl::StrCat("the outputs of graph '", graph_->name, "'");
   if (!name.empty()) return absl::StrCat(op_->name, " node '", name, "'");
   if (output() && !output()->name.empty()) return absl::StrCat(op_->name, " node with output '", output()->name, "'");
   return absl::StrCat("unnamed ", op_->name, " node");
-}
-
-bool Node::IsUsed() const {
-  return std::ranges::any_of(outputs_, [](const Value* value) { return value && !value->uses().empty(); });
 }
 
 const AttributeValue* Node::FindAttribute(std::string_view attribute) const {
@@ -74,9 +79,8 @@ std::string_view Node::GetString(std::string_view attribute) const {
   return text ? std::string_view(*text) : std::string_view();
 }
 
-absl::InlinedVector<Graph*, 2> Node::Subgraphs() const {
+absl::InlinedVector<Graph*, 2> Node::ListSubgraphs() const {
   absl::InlinedVector<Graph*, 2> graphs;
-  if (!has_subgraphs_) return graphs;
   for (const Attribute& attribute : attributes_) {
     if (const auto* one = std::get_if<Graph*>(&attribute.value)) graphs.push_back(*one);
     if (const auto* many = std::get_if<std::vector<Graph*>>(&attribute.value)) {
@@ -98,9 +102,9 @@ bool Node::Sees(const Value& value) {
 }
 
 void Node::SetInput(size_t slot, Value* value) {
-  if (slot >= inputs_.size()) {
-    inputs_.resize(slot + 1);
-    use_positions_.resize(slot + 1);
+  while (slot >= inputs_.size()) {
+    inputs_.push_back(nullptr);
+    use_positions_.push_back(0);
   }
   if (Value* old = inputs_[slot]) {
     const Use moved = old->uses_[use_positions_[slot]] = old->uses_.back();
@@ -117,9 +121,11 @@ void Node::SetInput(size_t slot, Value* value) {
 
 void Node::SetInputs(std::span<Value* const> values) {
   for (size_t slot = 0; slot < values.size(); ++slot) SetInput(slot, values[slot]);
-  for (size_t slot = values.size(); slot < inputs_.size(); ++slot) SetInput(slot, nullptr);
-  inputs_.resize(values.size());
-  use_positions_.resize(values.size());
+  while (inputs_.size() > values.size()) {
+    SetInput(inputs_.size() - 1, nullptr);
+    inputs_.pop_back();
+    use_positions_.pop_back();
+  }
 }
 
 Value& Node::AddOutput(size_t slot) {
@@ -132,7 +138,7 @@ Value& Node::AddOutput(size_t slot) {
 }
 
 void Node::OmitOutput(size_t slot) {
-  if (slot >= outputs_.size()) outputs_.resize(slot + 1);
+  while (slot >= outputs_.size()) outputs_.push_back(nullptr);
   if (Value* old = std::exchange(outputs_[slot], nullptr)) old->removed_ = true;
   Edited();
 }

@@ -84,6 +84,25 @@ const std::byte* View(const Tensor& tensor, int64_t offset, int64_t size, std::s
   return tensor.Read(offset, BytesOf(buffer)).ok() ? BytesOf(buffer).data() : nullptr;
 }
 
+uint64_t HashSamples(const Tensor& tensor) {
+  uint64_t hash = XXH3_64bits_withSeed(tensor.dims().data(), tensor.dims().size() * sizeof(int64_t),
+                                       static_cast<uint64_t>(tensor.dtype()));
+  const auto mix = [&](const void* bytes, size_t size) { hash = XXH3_64bits_withSeed(bytes, size, hash); };
+  if (tensor.strings()) {
+    for (const std::string& text : *tensor.strings()) mix(text.data(), text.size());
+    return hash;
+  }
+  // Masks, tables and padded weights often start alike, so the middle and the end count too.
+  const int64_t size = std::min(tensor.num_bytes(), kFingerprintBytes);
+  const int64_t last = tensor.num_bytes() - size;
+  std::string buffer;
+  for (const int64_t offset : {last, last / 2, int64_t{0}}) {
+    if (const std::byte* chunk = View(tensor, offset, size, buffer)) mix(chunk, size);
+    if (offset == 0) break;
+  }
+  return hash;
+}
+
 }  // namespace
 
 std::optional<int64_t> CountElements(std::span<const int64_t> dims) {
@@ -147,28 +166,15 @@ std::optional<double> UniformValue(const Tensor& tensor) {
 }
 
 uint64_t Fingerprint(const Tensor& tensor) {
-  uint64_t hash = XXH3_64bits_withSeed(tensor.dims().data(), tensor.dims().size() * sizeof(int64_t),
-                                       static_cast<uint64_t>(tensor.dtype()));
-  const auto mix = [&](const void* bytes, size_t size) { hash = XXH3_64bits_withSeed(bytes, size, hash); };
-  if (tensor.strings()) {
-    for (const std::string& text : *tensor.strings()) mix(text.data(), text.size());
-    return hash;
-  }
-  // Masks, tables and padded weights often start alike, so the middle and the end count too.
-  const int64_t size = std::min(tensor.num_bytes(), kFingerprintBytes);
-  const int64_t last = tensor.num_bytes() - size;
-  std::string buffer;
-  for (const int64_t offset : {last, last / 2, int64_t{0}}) {
-    if (const std::byte* chunk = View(tensor, offset, size, buffer)) mix(chunk, size);
-    if (offset == 0) break;
-  }
-  return hash;
+  if (tensor.fingerprint_ == 0) tensor.fingerprint_ = HashSamples(tensor);
+  return tensor.fingerprint_;
 }
 
 bool SameTensor(const Tensor& a, const Tensor& b) {
   if (&a == &b) return true;
   if (a.dtype() != b.dtype() || a.dims() != b.dims() || a.num_bytes() != b.num_bytes()) return false;
   if (a.strings() || b.strings()) return a.strings() && b.strings() && *a.strings() == *b.strings();
+  if (a.data() && b.data()) return std::memcmp(a.data(), b.data(), a.num_bytes()) == 0;
   if (IsTiled(a)) return HaveSameTiles(a, b);
   if (IsTiled(b)) return HaveSameTiles(b, a);
   std::string buffer_a;

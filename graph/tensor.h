@@ -1,6 +1,7 @@
 // Immutable tensors. Type and shape cost nothing; bytes are read on demand, in any range.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -47,9 +48,12 @@ class Tensor {
   virtual std::pair<const Tensor*, int64_t> alias() const { return {nullptr, 0}; }
 
  private:
+  friend uint64_t Fingerprint(const Tensor& tensor);
+
   DType dtype_;
   Ints dims_;
   int64_t num_elements_;
+  mutable std::atomic<uint64_t> fingerprint_ = 0;  // 0 until it is asked for.
 };
 
 using TensorPtr = std::shared_ptr<const Tensor>;

@@ -20,13 +20,15 @@ void CountGraph(const Graph& graph, ModelStats& stats) {
   for (const Value* value : graph.initializers()) {
     if (value->initializer()) CountTensor(*value->initializer(), stats);
   }
+  absl::flat_hash_map<const Op*, int64_t> operators;
   for (const Node& node : graph.nodes()) {
-    ++stats.operators[node.op().name];
+    ++operators[&node.op()];
     for (const Attribute& attribute : node.attributes()) {
       if (const auto* tensor = std::get_if<TensorPtr>(&attribute.value); tensor && *tensor)
         CountTensor(**tensor, stats);
     }
   }
+  for (const auto& [op, count] : operators) stats.operators[op->name] += count;
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ namespace {
 using Arity = Signature::Parameter::Arity;
 using Defect = Inference::Defect;
 
-ShapeRule FindRule(const Op& op) {
+ShapeRule RuleNamed(std::string_view name) {
   static const ShapeRules kRules = [] {
     ShapeRules rules;
     for (const auto add : {AddElementwiseRules, AddReshapingRules, AddIndexingRules, AddSourceRules, AddNetworkRules,
@@ -22,8 +22,14 @@ ShapeRule FindRule(const Op& op) {
     }
     return rules;
   }();
-  const auto found = kRules.by_name.find(op.name);
+  const auto found = kRules.by_name.find(name);
   return found == kRules.by_name.end() ? InferWithOnnx : found->second;
+}
+
+ShapeRule FindRule(const Op& op, InferenceState& state) {
+  if (op.id >= std::ssize(state.rules_by_op)) state.rules_by_op.resize(op.id + 1);
+  ShapeRule& rule = state.rules_by_op[op.id];
+  return rule ? rule : rule = RuleNamed(op.name);
 }
 
 DType OnlyType(const Signature::TypeVariable& variable) {
@@ -46,9 +52,8 @@ const Signature::Parameter* FindMissing(const std::vector<Signature::Parameter>&
     const Arity arity = parameters[slot].arity;
     const bool mixed = arity == Arity::kVariadicOfMixedTypes;
     if (arity == Arity::kOptional || (mixed && (mixed_may_be_omitted || slot >= values.size()))) continue;
-    if (slot >= values.size()) return &parameters[slot];
-    const auto own = values.subspan(slot, arity == Arity::kSingle ? 1 : values.size() - slot);
-    if (std::ranges::count(own, nullptr) > 0) return &parameters[slot];
+    if (slot >= values.size() || !values[slot]) return &parameters[slot];
+    if (arity != Arity::kSingle && std::ranges::count(values.subspan(slot), nullptr) > 0) return &parameters[slot];
   }
   return nullptr;
 }
@@ -139,10 +144,10 @@ void Finish(Inference& ctx, int slot) {
     size = ctx.Fresh(axis, slot);
   }
   if (facts.contents) {
-    const std::optional<Ints> dims = ConstantInts(*facts.shape);
     const int64_t count = std::ssize(*facts.contents);
     const bool integral = facts.dtype == DType::kBool || (IsInteger(facts.dtype) && facts.dtype != DType::kUint64);
-    if (!integral || !dims || CountElements(*dims) != count || count > Facts::kMaxContents) facts.contents.reset();
+    const bool fits = std::ranges::all_of(*facts.shape, &Dim::is_constant) && ElementCount(*facts.shape) == count;
+    if (!integral || !fits || count > Facts::kMaxContents) facts.contents.reset();
   }
   if (facts.contents) {
     for (Dim& element : *facts.contents) element = ctx.Normalize(element);
@@ -189,7 +194,7 @@ bool UpdateFacts(Node& node) {
     CheckOutputTypes(ctx);
   } else if (signature && node.known() && CheckOperands(ctx, *signature)) {
     BindTypes(ctx, *signature);
-    FindRule(node.op())(ctx);
+    FindRule(node.op(), ctx.state)(ctx);
   } else {
     if (signature) BindTypes(ctx, *signature);
     InferUnknownOperator(ctx);

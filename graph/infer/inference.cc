@@ -37,10 +37,7 @@ Inference::Inference(Node& inferred)
   }
 }
 
-const Facts& Inference::in(int slot) const {
-  static const Facts kNothing;
-  return has(slot) ? node.input(slot)->facts() : kNothing;
-}
+const Facts Inference::kNothing;
 
 const Shape* Inference::shape(int slot, int min_rank, int max_rank) const {
   const Shape* found = shape(slot);
@@ -101,8 +98,7 @@ Shape Inference::FreshShape(size_t rank, int slot) const {
   return fresh;
 }
 
-Dim Inference::Normalize(Dim dim) const {
-  if (dim.is_constant()) return dim;
+Dim Inference::NormalizeSymbolic(Dim dim) const {
   for (size_t depth = constraints_.size(); depth-- > 0;) dim = constraints_[depth]->Normalize(dim);
   return dim;
 }

@@ -30,7 +30,10 @@ class Inference {
   // Inputs. Nothing is known about an omitted one.
   int num_inputs() const { return static_cast<int>(node.inputs().size()); }
   bool has(int slot) const { return node.input(slot) != nullptr; }
-  const Facts& in(int slot) const;
+  const Facts& in(int slot) const {
+    const Value* value = node.input(slot);
+    return value ? value->facts() : kNothing;
+  }
   const Shape* shape(int slot) const { return in(slot).shape ? &*in(slot).shape : nullptr; }
   // Null unless the rank is known and within these bounds.
   const Shape* shape(int slot, int min_rank, int max_rank = kMaxRank) const;
@@ -47,14 +50,14 @@ class Inference {
 
   // Outputs. What is written for an omitted one is ignored.
   int num_outputs() const { return static_cast<int>(node.outputs().size()); }
-  Facts& out(int slot = 0) { return slot < num_outputs() ? outputs_[slot] : ignored_; }
+  Facts& out(int slot = 0) { return slot < num_outputs() ? outputs_[slot] : ignored_ ? *ignored_ : ignored_.emplace(); }
   // An output's size, or an element of output 0, that is equal only to itself.
   Dim Fresh(int axis, int slot = 0) const;
   Dim FreshElement(int index) const;
   Shape FreshShape(size_t rank, int slot = 0) const;
 
   // Reasoning with the constraints of the node's graph.
-  Dim Normalize(Dim dim) const;
+  Dim Normalize(Dim dim) const { return dim.is_constant() ? dim : NormalizeSymbolic(dim); }
   bool LessOrEqual(Dim a, Dim b) const;
   Dim Smaller(Dim a, Dim b) const;
   Dim Larger(Dim a, Dim b) const;
@@ -82,6 +85,9 @@ class Inference {
   const std::string& message() const { return message_; }
 
  private:
+  static const Facts kNothing;
+
+  Dim NormalizeSymbolic(Dim dim) const;
   const Graph* Scope(const Graph& graph) const;
   const Graph* GraphToLearnIn() const;
   void Learn(absl::FunctionRef<bool(Constraints&)> add);
@@ -90,7 +96,7 @@ class Inference {
 
   absl::InlinedVector<const Constraints*, 2> constraints_;  // Innermost first.
   absl::InlinedVector<Facts, 1> outputs_;
-  Facts ignored_;
+  std::optional<Facts> ignored_;
   Defect defect_ = Defect::kNone;
   std::string message_;
 };

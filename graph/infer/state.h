@@ -13,6 +13,8 @@
 
 namespace ortopt {
 
+class Inference;
+
 struct InferenceState {
   // Sizes that inference has assumed never to occur in a graph.
   struct Assumption {
@@ -33,6 +35,8 @@ struct InferenceState {
   absl::flat_hash_set<int> shape_defects;    // Those that fail only if they run; others stop a model from loading.
   int num_validated_nodes = 0;               // Nodes with lower ids have passed a validation.
   absl::flat_hash_map<std::string, Shape> source_output_shapes;
+
+  std::vector<void (*)(Inference&)> rules_by_op;  // Null until the operator is met.
 
   int loop_depth = 0;
   std::vector<const Graph*> call_stack;
