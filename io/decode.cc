@@ -16,6 +16,8 @@ namespace {
 
 using google::protobuf::RepeatedPtrField;
 
+constexpr size_t kEmptyFieldBytes = 2;  // A tag and a length.
+
 // What remains of each import stays in the list, in its place.
 std::vector<OpsetImport> TakeOpsets(RepeatedPtrField<onnx::OperatorSetIdProto>& protos) {
   std::vector<OpsetImport> opsets;
@@ -90,24 +92,31 @@ bool Fits(const Tensor& tensor, const Declaration& declared) {
          (!declared.shape || std::ranges::equal(*declared.shape, tensor.dims(), allows));
 }
 
-// Decodes one graph or function body. All its values are defined before any is looked up, and before its subgraphs are
-// decoded, so the nodes may come in any order. A fault is noted and decoding goes on, to find the others too.
+// Decodes one graph or function body. All its values are defined before a name is sought outside it, and before its
+// subgraphs are decoded, so the nodes may come in any order. A fault is noted and decoding goes on, to find the others
+// too.
 class GraphDecoder {
  public:
   GraphDecoder(Graph& graph, const TensorSources& sources, std::vector<std::string>& faults,
                GraphDecoder* outer = nullptr)
       : graph_(graph), sources_(sources), faults_(faults), outer_(outer), nesting_(outer ? outer->nesting_ + 1 : 0) {}
 
-  void Decode(onnx::GraphProto& proto) {
-    if (nesting_ > kMaxGraphNesting) return Note(NestingError());
+  // Returns whether the serialized nodes could be parsed.
+  bool Decode(onnx::GraphProto& proto, std::span<const std::string_view> serialized_nodes = {}) {
+    if (nesting_ > kMaxGraphNesting) return Note(NestingError()), true;
     graph_.name = TakeName(proto);
-    values_.reserve(proto.input_size() + proto.initializer_size() + proto.node_size());
+    values_.reserve(proto.input_size() + proto.initializer_size() + proto.node_size() + serialized_nodes.size());
     for (onnx::ValueInfoProto& input : *proto.mutable_input()) {
       std::string name = TakeName(input);
       Define(graph_.AddInput(std::move(name), TakeDeclaration(input)));
     }
     for (onnx::TensorProto& tensor : *proto.mutable_initializer()) AddInitializer(tensor);
     for (onnx::SparseTensorProto& sparse : *proto.mutable_sparse_initializer()) AddSparseInitializer(sparse);
+    for (auto& node = *google::protobuf::Arena::Create<onnx::NodeProto>(proto.GetArena());
+         const std::string_view bytes : serialized_nodes) {
+      if (!node.ParseFromString(bytes)) return false;
+      AddNode(node);
+    }
     AddNodes(*proto.mutable_node());
     for (onnx::ValueInfoProto& output : *proto.mutable_output()) {
       std::string name = TakeName(output);
@@ -120,6 +129,7 @@ class GraphDecoder {
     proto.clear_sparse_initializer();
     proto.clear_output();
     graph_.annotations = TakeAnnotations(proto);
+    return true;
   }
 
   void Decode(onnx::FunctionProto& proto, Function& function) {
@@ -231,8 +241,7 @@ class GraphDecoder {
 
   void AddNodes(RepeatedPtrField<onnx::NodeProto>& protos) {
     for (onnx::NodeProto& proto : protos) AddNode(proto);
-    auto proto = protos.begin();
-    for (Node& node : graph_.nodes()) FinishNode(*proto++, node);
+    for (const auto& [use, name] : unresolved_) use.node->SetInput(use.slot, FindFor(*use.node, name));
     DecodeSubgraphs();
     protos.Clear();
     if (!unsorted_) return;
@@ -250,29 +259,35 @@ class GraphDecoder {
     }
     Node& node = graph_.AddNode(graph_.sink(), op, {}, std::move(attributes), 0);
     node.name = TakeName(proto);
+    for (int slot = 0; slot < proto.input_size(); ++slot) {
+      const std::string& name = proto.input(slot);
+      node.SetInput(slot, FindOwn(name));
+      if (!node.input(slot) && !name.empty()) unresolved_.emplace_back(Use{&node, slot}, name);
+    }
     for (int slot = 0; slot < proto.output_size(); ++slot) {
       if (proto.output(slot).empty()) {
         node.OmitOutput(slot);
         continue;
       }
       Value& output = node.AddOutput(slot);
-      output.name = std::move(*proto.mutable_output(slot));
+      output.name = proto.output(slot);
       Define(output);
     }
     if (!status.ok()) Note(InContext(node.Describe(), status));
+    KeepRemainder(proto, node);
   }
 
-  void FinishNode(onnx::NodeProto& proto, Node& node) {
-    for (int slot = 0; slot < proto.input_size(); ++slot) {
-      node.SetInput(slot, proto.input(slot).empty() ? nullptr : FindFor(node, proto.input(slot)));
-    }
+  void KeepRemainder(onnx::NodeProto& proto, Node& node) {
     proto.clear_input();
     proto.clear_output();
     proto.clear_op_type();
     proto.clear_attribute();
     if (!node.op().domain.empty()) proto.clear_domain();  // The remainder keeps the spelling "ai.onnx".
     if (!node.op().overload.empty()) proto.clear_overload();
-    node.annotations = TakeAnnotations(proto);
+    // Many writers give every node an empty domain, and nothing else that would be an annotation.
+    const bool has_only_domain = proto.has_domain() && proto.ByteSizeLong() == kEmptyFieldBytes;
+    node.annotations = has_only_domain && empty_domain_ ? empty_domain_ : TakeAnnotations(proto);
+    if (has_only_domain) empty_domain_ = node.annotations;
   }
 
   void AddOutput(OutputPort port) {
@@ -320,7 +335,9 @@ class GraphDecoder {
   GraphDecoder* outer_;
   int nesting_;
   bool unsorted_ = false;
+  AnnotationsPtr empty_domain_;
   absl::flat_hash_map<std::string_view, Value*> values_;
+  std::vector<std::pair<Use, std::string>> unresolved_;  // Inputs that were not defined above their readers.
   absl::flat_hash_set<std::string> undefined_;
   std::vector<std::pair<Graph*, onnx::GraphProto*>> subgraphs_;  // Still empty, and what to fill them from.
 };
@@ -341,17 +358,17 @@ void DecodeFunction(onnx::FunctionProto& proto, const TensorSources& sources, Mo
 
 }  // namespace
 
-std::unique_ptr<Model> DecodeModel(onnx::ModelProto& proto, const TensorSources& sources,
-                                   std::vector<std::string>& faults) {
+std::unique_ptr<Model> DecodeModel(onnx::ModelProto& proto, std::span<const std::string_view> nodes,
+                                   const TensorSources& sources, std::vector<std::string>& faults) {
   for (const onnx::TrainingInfoProto& training : proto.training_info()) {
     if (HasExternalData(training.initialization()) || HasExternalData(training.algorithm())) {
       faults.emplace_back("training_info has external data, which is not supported. Remove that field");
     }
   }
-  auto model = std::make_unique<Model>();
+  auto model = std::make_unique<Model>(static_cast<int>(nodes.size()) + proto.graph().initializer_size());
   model->ir_version = proto.ir_version();
   model->SetOpsets(TakeOpsets(*proto.mutable_opset_import()));
-  GraphDecoder(model->graph(), sources, faults).Decode(*proto.mutable_graph());
+  if (!GraphDecoder(model->graph(), sources, faults).Decode(*proto.mutable_graph(), nodes)) return nullptr;
   for (onnx::FunctionProto& function : *proto.mutable_functions()) DecodeFunction(function, sources, *model, faults);
   proto.clear_ir_version();
   proto.clear_graph();

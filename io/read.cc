@@ -41,19 +41,34 @@ absl::Status Diagnose(const std::string& name, const Tensor& file, const absl::S
                    ". Download or export it again"));
 }
 
-// Returns where the payloads lie.
-absl::StatusOr<std::vector<WireField>> ParseSkeleton(const Tensor& file, onnx::ModelProto& proto) {
+absl::Status DamageIn(const Tensor& file) {
+  // Protobuf gives no reason. A scan that skips no small message may find it.
+  ABSL_RETURN_IF_ERROR(FindLocations(file).status());
+  return absl::DataLossError("its structure is damaged");
+}
+
+// An error means that the file is no model at all. What is wrong with one that is goes into `faults`.
+absl::StatusOr<std::unique_ptr<Model>> ParseModel(TensorSources sources, std::vector<std::string>& faults) {
+  const Tensor& file = *sources.model_file;
   ABSL_ASSIGN_OR_RETURN(Skeleton skeleton, ReadSkeleton(file));
-  if (!proto.ParseFromString(skeleton.bytes)) {
-    // Protobuf gives no reason. A scan that skips no small message may find it.
-    ABSL_RETURN_IF_ERROR(FindLocations(file).status());
-    return absl::DataLossError("its structure is damaged");
+  sources.payloads = skeleton.payloads;
+  const TensorPtr bytes = ByteTensor(std::move(skeleton.bytes));
+  const absl::StatusOr<ModelPieces> pieces = CutIntoPieces(*bytes);
+  Arena arena;
+  auto& proto = *Arena::Create<onnx::ModelProto>(&arena);
+  const auto merge_model = [&](std::string_view fields) { return proto.MergeFromString(fields); };
+  const auto merge_graph = [&](std::string_view fields) { return proto.mutable_graph()->MergeFromString(fields); };
+  if (!pieces.ok() || !std::ranges::all_of(pieces->model, merge_model) ||
+      !std::ranges::all_of(pieces->graph, merge_graph)) {
+    return DamageIn(file);
   }
   if (!proto.has_graph()) return absl::DataLossError("it has no graph, and may be truncated");
   if (proto.opset_import().empty() && proto.ir_version() >= kFirstIrWithOpsets) {
     return absl::DataLossError("it imports no opset, and may be truncated");
   }
-  return std::move(skeleton.payloads);
+  std::unique_ptr<Model> model = DecodeModel(proto, pieces->nodes, sources, faults);
+  if (!model) return DamageIn(file);
+  return model;
 }
 
 // One fault is a sentence; several are a list.
@@ -86,15 +101,11 @@ void ListMended(const LoadedModel& loaded, const DataFiles& data_files, std::vec
 absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path, const ReadOptions& options) {
   const std::string name = absl::StrCat("'", path.native(), "'");
   ABSL_ASSIGN_OR_RETURN(const TensorPtr file, SourceFile::Open(path));
-  Arena arena;
-  auto& proto = *Arena::Create<onnx::ModelProto>(&arena);
-  const absl::StatusOr<std::vector<WireField>> payloads = ParseSkeleton(*file, proto);
-  if (!payloads.ok()) return Diagnose(name, *file, payloads.status());
-
   DataFiles data_files(path);
   std::vector<std::string> faults;
-  LoadedModel loaded = {DecodeModel(proto, {file, *payloads, &data_files, &options.weights}, faults),
-                        data_files.List()};
+  absl::StatusOr<std::unique_ptr<Model>> model = ParseModel({file, {}, &data_files, &options.weights}, faults);
+  if (!model.ok()) return Diagnose(name, *file, model.status());
+  LoadedModel loaded = {*std::move(model), data_files.List()};
   std::ranges::move(data_files.Problems(), std::back_inserter(options.problems ? *options.problems : faults));
   if (!faults.empty()) return absl::InvalidArgumentError(absl::StrCat(name, ": ", ListFaults(faults)));
 
@@ -105,14 +116,11 @@ absl::StatusOr<LoadedModel> ReadModel(const std::filesystem::path& path, const R
 }
 
 absl::StatusOr<LoadedModel> ReadModelBytes(const TensorPtr& bytes, const Weights& weights) {
-  Arena arena;
-  auto& proto = *Arena::Create<onnx::ModelProto>(&arena);
-  const absl::StatusOr<std::vector<WireField>> payloads = ParseSkeleton(*bytes, proto);
-  if (!payloads.ok()) return Diagnose("the input", *bytes, payloads.status());
   std::vector<std::string> faults;
-  LoadedModel loaded = {DecodeModel(proto, {bytes, *payloads, nullptr, &weights}, faults)};
+  absl::StatusOr<std::unique_ptr<Model>> model = ParseModel({bytes, {}, nullptr, &weights}, faults);
+  if (!model.ok()) return Diagnose("the input", *bytes, model.status());
   if (!faults.empty()) return absl::InvalidArgumentError(ListFaults(faults));
-  return loaded;
+  return LoadedModel{*std::move(model)};
 }
 
 absl::StatusOr<NamedTensor> ReadTensorFile(const std::filesystem::path& path) {
@@ -144,7 +152,7 @@ absl::StatusOr<std::unique_ptr<Model>> ParseModelText(std::string_view text) {
     return absl::InvalidArgumentError(absl::StrCat("cannot parse the model text: ", error.what()));
   }
   std::vector<std::string> faults;
-  std::unique_ptr<Model> model = DecodeModel(proto, {}, faults);
+  std::unique_ptr<Model> model = DecodeModel(proto, {}, {}, faults);
   if (!faults.empty()) return absl::InvalidArgumentError(ListFaults(faults));
   return model;
 }

@@ -34,7 +34,40 @@ absl::StatusOr<std::optional<WireEdit>> CutPayload(ReadBuffer& bytes, const Wire
   return WireEdit{payload.start, payload.end, PayloadEntry(payloads.size() - 1)};
 }
 
+std::string_view Range(const Tensor& bytes, int64_t begin, int64_t end) {
+  return {reinterpret_cast<const char*>(bytes.data()) + begin, static_cast<size_t>(end - begin)};
+}
+
+// Offers the fields of one number to `take`, and lists the runs of other fields. There is always a last run.
+absl::Status TakeFields(ReadBuffer& bytes, const WireField& message, uint32_t number,
+                        std::vector<std::string_view>& others, absl::FunctionRef<absl::Status(const WireField&)> take) {
+  int64_t position = message.begin;
+  ABSL_RETURN_IF_ERROR(ForEachField(bytes, message, [&](const WireField& field) {
+    if (field.number != number || !field.has_length) return absl::OkStatus();
+    if (position < field.start) others.push_back(Range(bytes.source(), position, field.start));
+    position = field.end;
+    return take(field);
+  }));
+  others.push_back(Range(bytes.source(), position, message.end));
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::StatusOr<ModelPieces> CutIntoPieces(const Tensor& model) {
+  constexpr uint32_t kGraphField = 7;
+  constexpr uint32_t kNodeField = 1;
+  ModelPieces pieces;
+  ReadBuffer bytes(model);
+  const auto take_node = [&](const WireField& node) {
+    pieces.nodes.push_back(Range(model, node.begin, node.end));
+    return absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(TakeFields(
+      bytes, {.end = model.num_bytes()}, kGraphField, pieces.model,
+      [&](const WireField& graph) { return TakeFields(bytes, graph, kNodeField, pieces.graph, take_node); }));
+  return pieces;
+}
 
 absl::StatusOr<Skeleton> ReadSkeleton(const Tensor& file) {
   Skeleton skeleton;

@@ -20,4 +20,15 @@ struct Skeleton {
 
 absl::StatusOr<Skeleton> ReadSkeleton(const Tensor& file);
 
+// A serialized model, cut so that the nodes of its main graph can be parsed one at a time into the same message. That
+// spares protobuf most of its allocations.
+struct ModelPieces {
+  std::vector<std::string_view> model;  // Runs of fields, to be merged.
+  std::vector<std::string_view> graph;
+  std::vector<std::string_view> nodes;
+};
+
+// `model` is in memory.
+absl::StatusOr<ModelPieces> CutIntoPieces(const Tensor& model);
+
 }  // namespace ortopt

@@ -165,7 +165,7 @@ ReadBuffer::ReadBuffer(const Tensor& source, int64_t read_ahead_bytes)
   if (source.data()) held_ = std::string_view(reinterpret_cast<const char*>(source.data()), source.num_bytes());
 }
 
-absl::StatusOr<std::string_view> ReadBuffer::Peek(int64_t offset, int64_t size) {
+absl::StatusOr<std::string_view> ReadBuffer::Refill(int64_t offset, int64_t size) {
   const int64_t available = source_->num_bytes() - offset;
   if (offset < held_offset_ || offset + std::min(size, available) > held_offset_ + std::ssize(held_)) {
     held_ = {};

@@ -98,10 +98,16 @@ class ReadBuffer {
 
   const Tensor& source() const { return *source_; }
   // At least `size` bytes from `offset` on, or as many as the source has. Valid until the next call.
-  absl::StatusOr<std::string_view> Peek(int64_t offset, int64_t size);
+  absl::StatusOr<std::string_view> Peek(int64_t offset, int64_t size) {
+    const int64_t start = offset - held_offset_;
+    if (start < 0 || start + size > std::ssize(held_)) return Refill(offset, size);
+    return held_.substr(start);
+  }
   absl::Status Read(int64_t offset, std::span<std::byte> out);
 
  private:
+  absl::StatusOr<std::string_view> Refill(int64_t offset, int64_t size);
+
   const Tensor* source_;
   int64_t read_ahead_bytes_;
   std::string storage_;

@@ -45,13 +45,20 @@ absl::Status DamagedError(int64_t position) {
   return absl::DataLossError(absl::StrCat("its structure is damaged at byte ", position));
 }
 
+// Tags, and most lengths, have one byte.
+std::optional<uint64_t> TakeShortVarint(std::string_view& bytes) {
+  if (bytes.empty() || static_cast<uint8_t>(bytes[0]) >= 0x80) return TakeVarint(bytes);
+  const uint64_t value = static_cast<uint8_t>(bytes[0]);
+  return bytes.remove_prefix(1), value;
+}
+
 // Reads one tag and what follows it. The field's end may lie past that of the bytes.
 absl::StatusOr<WireType> ReadTagged(ReadBuffer& bytes, int64_t position, WireField& field) {
   ABSL_ASSIGN_OR_RETURN(const std::string_view all, bytes.Peek(position, 2 * kMaxVarintBytes));
   std::string_view rest = all;
-  const std::optional<uint32_t> tag = TakeVarint(rest);  // Protobuf drops the higher bits too.
+  const std::optional<uint32_t> tag = TakeShortVarint(rest);  // Protobuf drops the higher bits too.
   const auto type = static_cast<WireType>(tag.value_or(0) & 7);
-  const std::optional<uint64_t> number = type == kVarint || type == kLengthDelimited ? TakeVarint(rest) : 0;
+  const std::optional<uint64_t> number = type == kVarint || type == kLengthDelimited ? TakeShortVarint(rest) : 0;
   if (!tag || !number) {
     if (std::ssize(rest) >= kMaxVarintBytes) return DamagedError(position);
     field.end = bytes.source().num_bytes() + 1;
