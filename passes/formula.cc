@@ -20,10 +20,9 @@ constexpr int kRoundings = 2;
 bool IsArithmetic(const Node* node) {
   if (!node) return false;
   if (node->Is("Cast")) return node->input(0)->dtype() == node->output()->dtype();
-  for (const std::string_view op : {"Mul", "Add", "Div", "Sub", "Pow", "Neg", "Reciprocal", "Sqrt", "Identity"}) {
-    if (node->Is(op)) return true;
-  }
-  return node->Is("Sum") && node->inputs().size() <= 4;
+  if (node->Is("Sum")) return node->inputs().size() <= 4;
+  return node->Is("Mul") || node->Is("Add") || node->Is("Div") || node->Is("Sub") || node->Is("Pow") ||
+         node->Is("Neg") || node->Is("Reciprocal") || node->Is("Sqrt") || node->Is("Identity");
 }
 
 Monomial Times(Monomial a, const Monomial& b) {
@@ -195,10 +194,13 @@ Formula operator+(Formula a, const Formula& b) {
 }
 
 Formula operator*(const Formula& a, const Formula& b) {
-  const std::vector<Monomial> zero = {{.coefficient = 0}};
+  const Monomial zero{.coefficient = 0};
+  const auto terms_of = [&](const Formula& formula) {
+    return formula.terms_.empty() ? std::span(&zero, 1) : formula.terms();
+  };
   Formula product;
-  for (const Monomial& left : a.terms_.empty() ? zero : a.terms_) {
-    for (const Monomial& right : b.terms_.empty() ? zero : b.terms_) {
+  for (const Monomial& left : terms_of(a)) {
+    for (const Monomial& right : terms_of(b)) {
       const Monomial term = Times(left, right);
       if (term.coefficient != 0 || !term.powers.empty()) product.Add(term);
     }

@@ -27,7 +27,7 @@ class Formula {
   // element, and otherwise one more variable.
   static Formula Expand(Value& value, std::span<Value* const> variables);
 
-  const std::vector<Monomial>& terms() const { return terms_; }
+  std::span<const Monomial> terms() const { return terms_; }
   // The coefficient of the term with the powers of `term`, which has only one; 0 if there is none.
   double CoefficientOf(const Formula& term) const;
   // Whether the terms are the same, with coefficients equal to the rounding of `dtype`.
@@ -44,7 +44,7 @@ class Formula {
 
   void Add(const Monomial& term);
 
-  std::vector<Monomial> terms_;
+  absl::InlinedVector<Monomial, 2> terms_;
   int constant_rank_ = 0;
 };
 

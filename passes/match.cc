@@ -4,11 +4,6 @@
 
 namespace ortopt {
 
-Node* ProducedBy(const Value* value, std::string_view op) {
-  Node* node = value ? value->producer() : nullptr;
-  return node && value->output_slot() == 0 && node->Is(op) ? node : nullptr;
-}
-
 Node* SolelyProducedBy(const Value* value, std::string_view op) {
   return SoleReader(value) ? ProducedBy(value, op) : nullptr;
 }

@@ -9,7 +9,10 @@
 namespace ortopt {
 
 // The node of this operator that has `value` as its first output, or null.
-Node* ProducedBy(const Value* value, std::string_view op);
+inline Node* ProducedBy(const Value* value, std::string_view op) {
+  Node* node = value ? value->producer() : nullptr;
+  return node && node->Is(op) && value->output_slot() == 0 ? node : nullptr;
+}
 // The same, if nothing else reads the value, so that a rewrite of its reader frees the node. It must also be in the
 // reader's graph: work is not moved into a loop body.
 Node* SolelyProducedBy(const Value* value, std::string_view op);

@@ -4,8 +4,6 @@
 #include <set>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "graph/errors.h"
 #include "graph/infer.h"
 
@@ -92,6 +90,13 @@ Node& Rewriter::AddCopy(const Node& node, std::vector<Value*> inputs) {
   return copy;
 }
 
+Value* Rewriter::Once(std::string_view what, const Shape& key, absl::FunctionRef<Value*()> build) {
+  Value* known = built_once_[{what, key}];
+  if (known && insertion_point_->Sees(*known)) return known;
+  Value* built = build();
+  return built_once_[{what, key}] = built;
+}
+
 Value* Rewriter::Constant(const TensorPtr& tensor, std::string_view name) {
   if (!tensor) {
     failure_.Update(Objection("a constant of this type cannot be computed"));
@@ -101,10 +106,10 @@ Value* Rewriter::Constant(const TensorPtr& tensor, std::string_view name) {
   if (!tensor->data() || tensor->num_bytes() > kMaxSharedConstantBytes) {
     return &main.AddInitializer(std::string(name), tensor);
   }
-  const std::string_view bytes(reinterpret_cast<const char*>(tensor->data()), tensor->num_bytes());
-  Value*& shared =
-      small_constants_[absl::StrCat(Name(tensor->dtype()), "[", absl::StrJoin(tensor->dims(), ","), "]", bytes)];
-  if (!shared || shared->removed()) shared = &main.AddInitializer(std::string(name), tensor);
+  Value*& shared = small_constants_[Fingerprint(*tensor)];
+  if (!shared || shared->removed() || !SameTensor(*shared->constant(), *tensor)) {
+    shared = &main.AddInitializer(std::string(name), tensor);
+  }
   return shared;
 }
 
@@ -159,7 +164,7 @@ Outcome Rewriter::Replace(Value* old_value, Value* new_value, SameShape proof) {
 }
 
 Outcome Rewriter::ReplaceNode(Node& old_node, Node& new_node, SameShape proof) {
-  std::vector<Replacement> replacements;
+  absl::InlinedVector<Replacement, 2> replacements;
   for (Value* output : old_node.outputs()) {
     if (output && !output->uses().empty()) replacements.push_back({output, new_node.output(output->output_slot())});
   }
@@ -194,18 +199,9 @@ Outcome Rewriter::DeclineBecause(std::string reason) {
   return Outcome::kDeclined;
 }
 
-Outcome Rewriter::Apply(const Rule& rule, Node& root) {
-  rule_ = &rule;
-  root_ = insertion_point_ = &root;
-  first_new_value_id_ = model_.num_value_ids();
-  const Outcome outcome = rule.apply(root, *this);
-  if (outcome == Outcome::kRewritten) ++report().applied[rule.name];
-  if (!new_nodes_.empty()) FinishRule(outcome);
-  failure_ = absl::OkStatus();
-  return outcome;
-}
-
 void Rewriter::FinishRule(Outcome outcome) {
+  if (outcome == Outcome::kRewritten) ++report().applied[rule_->name];
+  failure_ = absl::OkStatus();
   for (; !new_nodes_.empty(); new_nodes_.pop_back()) {
     Node& node = *new_nodes_.back();
     if (node.removed()) continue;

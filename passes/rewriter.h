@@ -10,7 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <typeindex>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -68,6 +68,10 @@ class Rewriter {
   void InsertBefore(Node& node) { insertion_point_ = &node; }
   Node& insertion_point() const { return *insertion_point_; }
 
+  // What `build` gave before for this literal `what` and this key, if that is still there to be read. Every layer of a
+  // model wants the same tables and masks.
+  Value* Once(std::string_view what, const Shape& key, absl::FunctionRef<Value*()> build);
+
   // Constants live in the main graph, and small equal ones are shared. A null tensor makes Replace decline.
   Value* Constant(const TensorPtr& tensor, std::string_view name = "");
   Value* IntList(const Ints& values);        // int64, of rank 1.
@@ -91,12 +95,20 @@ class Rewriter {
   // State that rules share for as long as this rewriter lives. It is built from the model on first use.
   template <typename T>
   T& Shared() {
-    if (!shared_.contains(typeid(T))) shared_.emplace(typeid(T), std::make_shared<T>(model_));
-    return *static_cast<T*>(shared_.at(typeid(T)).get());
+    std::shared_ptr<void>& state = shared_[&typeid(T)];
+    if (!state) state = std::make_shared<T>(model_);
+    return *static_cast<T*>(state.get());
   }
 
   // Runs one rule on one root.
-  Outcome Apply(const Rule& rule, Node& root);
+  Outcome Apply(const Rule& rule, Node& root) {
+    rule_ = &rule;
+    root_ = insertion_point_ = &root;
+    first_new_value_id_ = model_.num_value_ids();
+    const Outcome outcome = rule.apply(root, *this);
+    if (outcome == Outcome::kRewritten || !new_nodes_.empty() || !failure_.ok()) FinishRule(outcome);
+    return outcome;
+  }
 
  private:
   Outcome DeclineBecause(std::string reason);
@@ -112,8 +124,9 @@ class Rewriter {
   int first_new_value_id_ = 0;
   std::vector<Node*> new_nodes_;
   absl::Status failure_;
-  absl::flat_hash_map<std::string, Value*> small_constants_;
-  absl::flat_hash_map<std::type_index, std::shared_ptr<void>> shared_;
+  absl::flat_hash_map<uint64_t, Value*> small_constants_;  // By fingerprint.
+  absl::flat_hash_map<std::pair<std::string_view, Shape>, Value*> built_once_;
+  absl::flat_hash_map<const std::type_info*, std::shared_ptr<void>> shared_;
 };
 
 // Sweeps the main graph and all subgraphs in order, trying the rules at each node in the order given, until a sweep

@@ -17,29 +17,49 @@ constexpr int kMaxRevisits = 32;
 
 class Driver {
  public:
-  Driver(Model& model, std::span<const Rule> rules, PassContext& context) : rules_(rules), rewriter_(model, context) {}
+  Driver(Model& model, std::span<const Rule> rules, PassContext& context)
+      : rules_(rules),
+        rewriter_(model, context),
+        earlier_declines_(context.report.declined.size()),
+        settled_{nullptr, earlier_declines_} {}
 
-  // Returns whether a rule fired.
+  // Sweeps the main graph, and returns whether a rule fired. The nodes after the last rewrite of a sweep have seen the
+  // graph as it ends up, so unless that has changed since, the next sweep need not ask them again.
+  bool SweepMain(bool has_changed) {
+    std::vector<Declined>& declined = rewriter_.report().declined;
+    const std::vector<Declined> settled_declines(declined.begin() + settled_.first_decline, declined.end());
+    declined.resize(earlier_declines_);  // Only what the last sweep declines stays declined.
+    stop_ = has_changed ? nullptr : settled_.first_node;
+    const bool changed = Sweep(rewriter_.model().graph());
+    if (stop_) declined.insert(declined.end(), settled_declines.begin(), settled_declines.end());
+    return changed;
+  }
+
+ private:
   bool Sweep(Graph& graph) {
     bool changed = false;
     int revisits = 0;
     int first_new_node = rewriter_.model().num_node_ids();
-    for (Node* node = graph.sink().next(); !node->is_sink();) {
+    for (Node* node = graph.sink().next(); !node->is_sink() && node != stop_;) {
+      if (node->stale()) stop_ = nullptr;
       if (node->id() < first_new_node) revisits = 0;
       const int next_id = rewriter_.model().num_node_ids();
-      const bool fired = Visit(*node, changed);
+      bool changed_within = false;
+      const bool fired = Visit(*node, changed_within);
       Node* next = node->next();
       if (fired) {
-        changed = true;
         if (revisits == 0) first_new_node = next_id;
         if (++revisits <= kMaxRevisits) next = FirstToRevisit(node->removed() ? *next : *node, next_id);
+      }
+      if (fired || changed_within) {
+        changed = true;
+        stop_ = nullptr;
+        settled_ = {next, rewriter_.report().declined.size()};
       }
       node = next;
     }
     return changed;
   }
-
- private:
   // What a rule has just built lies before its root, and may match at once.
   static Node* FirstToRevisit(Node& resume, int first_new_id) {
     Node* first = &resume;
@@ -73,6 +93,12 @@ class Driver {
 
   std::span<const Rule> rules_;
   Rewriter rewriter_;
+  size_t earlier_declines_;
+  struct {
+    const Node* first_node;
+    size_t first_decline;
+  } settled_;                   // What came after the last rewrite.
+  const Node* stop_ = nullptr;  // Where this sweep may end, as long as it has changed nothing.
   std::deque<std::optional<std::vector<const Rule*>>> rules_by_op_;
 };
 
@@ -81,16 +107,19 @@ class Driver {
 absl::Status ApplyRules(Model& model, std::span<const Rule> rules, PassContext& context) {
   PassReport& report = context.report;
   const auto remove_dead_code = [&] {
-    if (const int removed = RemoveDeadCode(model)) report.applied["dead-code"] += removed;
+    const int removed = RemoveDeadCode(model);
+    if (removed > 0) report.applied["dead-code"] += removed;
+    return removed > 0;
   };
   Driver driver(model, rules, context);
-  const size_t earlier_declines = report.declined.size();
-  remove_dead_code();
+  bool has_pruned = remove_dead_code();
+  const int64_t revision = model.revision();
   for (int sweep = 0; sweep < kMaxSweeps; ++sweep) {
-    report.declined.resize(earlier_declines);  // Only what the last sweep declines stays declined.
-    const bool changed = driver.Sweep(model.graph());
-    remove_dead_code();
-    if (!changed) return absl::OkStatus();
+    const bool changed = driver.SweepMain(has_pruned);
+    has_pruned = remove_dead_code();
+    if (changed) continue;
+    if (sweep == 0 && !has_pruned) model.RestoreRevision(revision);  // Rules may have built nodes in vain.
+    return absl::OkStatus();
   }
   report.notes.push_back(absl::StrCat("stopped after ", kMaxSweeps, " sweeps with rules still firing"));
   return absl::OkStatus();

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "absl/container/node_hash_map.h"
 #include "passes/shape_builder.h"
 
 namespace ortopt {
@@ -145,6 +146,22 @@ std::optional<Plan> PlanView(std::span<const Dim> source, const Layout& layout) 
   return plan;
 }
 
+// The layers of a model ask for the same few views again and again.
+class Plans {
+ public:
+  explicit Plans(const Model&) {}
+
+  const std::optional<Plan>& Find(std::span<const Dim> source, const Layout& layout) {
+    auto& by_source = plans_[layout];
+    const auto [entry, is_new] = by_source.try_emplace(Shape(source.begin(), source.end()));
+    if (is_new) entry->second = PlanView(source, layout);
+    return entry->second;
+  }
+
+ private:
+  absl::flat_hash_map<Layout, absl::node_hash_map<Shape, std::optional<Plan>>> plans_;
+};
+
 }  // namespace
 
 Shape ExpandOperand(std::span<const Dim> from, std::span<const Dim> to) {
@@ -158,6 +175,7 @@ Shape ExpandOperand(std::span<const Dim> from, std::span<const Dim> to) {
 std::optional<Ints> ShapeBuilder::ConstantTarget(std::span<const Dim> from, std::span<const Dim> to,
                                                  int free_axis) const {
   Ints target;
+  target.reserve(to.size());
   bool is_needed = false;
   for (size_t axis = 0; axis < to.size(); ++axis) {
     target.push_back(std::max<int64_t>(to[axis].constant().value_or(0), 0));
@@ -214,7 +232,8 @@ Value* ShapeBuilder::Expand(Value* value, std::span<const Dim> shape) {
 }
 
 Value* ShapeBuilder::View(Value* source, const Layout& layout) {
-  const std::optional<Plan> plan = source && source->shape() ? PlanView(*source->shape(), layout) : std::nullopt;
+  if (!source || !source->shape()) return nullptr;
+  const std::optional<Plan>& plan = rw_.Shared<Plans>().Find(*source->shape(), layout);
   if (!plan) return nullptr;
   for (const Step& step : *plan) {
     if (step.kind == Movement::kReshape) source = Reshape(source, step.shape);
@@ -225,7 +244,7 @@ Value* ShapeBuilder::View(Value* source, const Layout& layout) {
 }
 
 std::optional<ShapeBuilder::Cost> ShapeBuilder::ViewCost(std::span<const Dim> source, const Layout& layout) const {
-  const std::optional<Plan> plan = PlanView(source, layout);
+  const std::optional<Plan>& plan = rw_.Shared<Plans>().Find(source, layout);
   if (!plan) return std::nullopt;
   Cost cost;
   for (const Step& step : *plan) {

@@ -2,6 +2,7 @@
 #include "passes/fuse/attention.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -199,6 +200,16 @@ absl::Status Describe(Attention& attention) {
 }
 
 }  // namespace
+
+Shape Attention::MaskKey() const {
+  Shape key = {batch(), heads(), queries(), keys(), static_cast<int>(dtype), avoids_nan};
+  for (const MaskTerm& term : mask) {
+    key.insert(key.end(), {static_cast<int>(term.kind), term.operand->id(), std::bit_cast<int64_t>(term.number),
+                           std::ssize(term.frame)});
+    key.insert(key.end(), term.frame.begin(), term.frame.end());
+  }
+  return key;
+}
 
 absl::StatusOr<Attention> RecogniseAttention(Node& softmax) {
   Attention attention{.softmax = &softmax};

@@ -67,6 +67,8 @@ struct Attention {
   int64_t head_size() const { return query.layout.size(3).offset(); }
   int64_t value_size() const { return value.layout.size(3).offset(); }
   Shape scores_shape() const { return {batch(), heads(), queries(), keys()}; }
+  // Equal for blocks that mask their scores alike.
+  Shape MaskKey() const;
 };
 
 // The error is kNotFound if the Softmax is not between two products at all, and otherwise says what is in the way.

@@ -103,6 +103,10 @@ Value* AttentionParts::WithoutInfinity(Value* bias) {
 }
 
 Value* AttentionParts::Bias() {
+  return rw_.Once("bias", attention_.MaskKey(), [&] { return BuildBias(); });
+}
+
+Value* AttentionParts::BuildBias() {
   Value* bias = nullptr;
   for (const MaskTerm& term : attention_.mask) bias = Apply(term, bias);
   if (!bias || !complete_) return complete_ = false, nullptr;
@@ -117,6 +121,10 @@ Value* AttentionParts::KeyMask(const MaskPattern& pattern) {
 }
 
 Value* AttentionParts::QueryKeyMask() {
+  return rw_.Once("query-key mask", attention_.MaskKey(), [&] { return BuildQueryKeyMask(); });
+}
+
+Value* AttentionParts::BuildQueryKeyMask() {
   Value* bias = Bias();
   if (!bias || !bias->shape()) return complete_ = false, nullptr;
   Shape shape = PaddedTo(4, *bias->shape());

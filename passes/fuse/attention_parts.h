@@ -42,6 +42,8 @@ class AttentionParts {
   Outcome Finish(Value* output, bool merged, bool updates_cache = false);
 
  private:
+  Value* BuildBias();
+  Value* BuildQueryKeyMask();
   Value* Apply(const MaskTerm& term, Value* bias);
   Value* WithoutInfinity(Value* bias);
 

@@ -103,10 +103,18 @@ class Prover {
   ElementEvaluator evaluator_;
 };
 
+struct ProvedPatterns {
+  explicit ProvedPatterns(const Model&) {}
+  absl::flat_hash_map<Shape, std::optional<MaskPattern>> by_mask;
+};
+
 }  // namespace
 
 std::optional<MaskPattern> ProveMaskPattern(const Attention& attention, Rewriter& rw) {
-  return Prover(attention, rw).Prove();
+  const auto [entry, is_new] = rw.Shared<ProvedPatterns>().by_mask.try_emplace(attention.MaskKey());
+  std::optional<MaskPattern>& pattern = entry->second;
+  if (is_new || (pattern && pattern->padding && pattern->padding->removed())) pattern = Prover(attention, rw).Prove();
+  return pattern;
 }
 
 }  // namespace ortopt

@@ -69,26 +69,24 @@ std::optional<double> EpsilonIn(Value& value, const Formula& variance, std::span
   return epsilon >= 0 && Computes(value, variance + epsilon, variables) ? std::optional(epsilon) : std::nullopt;
 }
 
-// The readings in which `squares` averages (x - mean)^2 or x^2, the centered ones first.
-std::vector<Statistics> ReadStatistics(Value& value, const Reduction& squares) {
-  std::vector<Statistics> found;
+// Offers the readings in which `squares` averages (x - mean)^2 or x^2, the centered ones first, until one is taken.
+bool ReadStatistics(Value& value, const Reduction& squares, absl::FunctionRef<bool(const Statistics&)> take) {
   const std::optional<double> epsilon = EpsilonIn(value, squares.mean(), {{squares.result}});
   for (const Reduction& mean : ReductionsBefore(epsilon ? *squares.operand : value)) {
     Value* x = mean.operand;
     if (mean.axes != squares.axes || x->rank() != squares.operand->rank()) continue;
     const Formula centered = Formula(x) - mean.mean();
     if (epsilon && Computes(*squares.operand, centered * centered, {{x, mean.result}})) {
-      found.push_back({x, mean, mean.axes, *epsilon});
+      if (take({x, mean, mean.axes, *epsilon})) return true;
     } else if (!epsilon && Computes(*squares.operand, Formula(x, 2), {{x}})) {
       const Formula variance = squares.mean() - mean.mean() * mean.mean();
       const std::optional<double> rest = EpsilonIn(value, variance, {{squares.result, mean.result}});
-      if (rest) found.push_back({x, mean, mean.axes, *rest});
+      if (rest && take({x, mean, mean.axes, *rest})) return true;
     }
   }
-  for (Value* x : ArithmeticOperands(*squares.operand)) {
-    if (epsilon && Computes(*squares.operand, Formula(x, 2), {{x}})) found.push_back({x, {}, squares.axes, *epsilon});
-  }
-  return found;
+  return epsilon && std::ranges::any_of(ArithmeticOperands(*squares.operand), [&](Value* x) {
+           return Computes(*squares.operand, Formula(x, 2), {{x}}) && take({x, {}, squares.axes, *epsilon});
+         });
 }
 
 Value* Filled(Rewriter& rw, DType dtype, const Ints& dims, double value) {
@@ -170,13 +168,16 @@ Outcome FuseNorm(Node& root, Rewriter& rw) {
   const std::optional<double> exponent = root.Is("Sqrt") ? 0.5 : ScalarBeside(root.input(1), root.input(0));
   if (exponent != 0.5 && exponent != -0.5) return Outcome::kNoMatch;
   const Formula inverse_deviation(root.output(), exponent == 0.5 ? -1 : 1);
+  Outcome outcome = Outcome::kNoMatch;
+  const auto fuse = [&](const Statistics& statistics) {
+    const std::optional<Multiple> result = FindNormalized(statistics, *root.output(), inverse_deviation);
+    if (result) outcome = ReplaceByNorm(statistics, *result, rw);
+    return result.has_value();
+  };
   for (const Reduction& squares : ReductionsBefore(*root.input(0))) {
-    for (const Statistics& statistics : ReadStatistics(*root.input(0), squares)) {
-      const std::optional<Multiple> result = FindNormalized(statistics, *root.output(), inverse_deviation);
-      if (result) return ReplaceByNorm(statistics, *result, rw);
-    }
+    if (ReadStatistics(*root.input(0), squares, fuse)) break;
   }
-  return Outcome::kNoMatch;
+  return outcome;
 }
 
 // `operand` in the normalized shape, if it varies along no other axis.

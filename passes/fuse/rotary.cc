@@ -39,20 +39,22 @@ bool JoinsLastAxis(const Node* concat) {
          NormalizeAxis(*concat->GetInt("axis"), *concat->output()->rank()) == *concat->output()->rank() - 1;
 }
 
-// Whether `part` holds `count` columns of `x`, in the same order.
-bool HoldsColumns(Value& part, Value& x, int64_t start, int64_t count, int64_t step) {
+View Trace(Value& x) { return TraceView(x, IsSelection); }
+
+// Whether `part` holds `count` columns of `whole`, in the same order.
+bool HoldsColumns(Value& part, const View& whole, int64_t start, int64_t count, int64_t step) {
   if (!part.shape()) return false;
-  const View whole = TraceView(x, IsSelection);
-  const View view = TraceView(part, IsSelection);
+  const View view = Trace(part);
   const std::optional<Layout> wanted = whole.layout.Sliced(whole.layout.rank() - 1, start, count, step);
   return wanted && view.source == whole.source && view.layout.Reshaped(wanted->shape()) == wanted;
 }
 
 bool HoldPairs(Value& a, Value& b, Value& x, const Rotation& rotation) {
   const int64_t step = rotation.interleaved ? 2 : 1;
-  return x.rank() >= 3 && x.rank() <= 4 && LastSize(x) >= 2 * rotation.pairs &&
-         HoldsColumns(a, x, 0, rotation.pairs, step) &&
-         HoldsColumns(b, x, rotation.interleaved ? 1 : rotation.pairs, rotation.pairs, step);
+  if (x.rank() < 3 || x.rank() > 4 || LastSize(x) < 2 * rotation.pairs) return false;
+  const View whole = Trace(x);
+  return HoldsColumns(a, whole, 0, rotation.pairs, step) &&
+         HoldsColumns(b, whole, rotation.interleaved ? 1 : rotation.pairs, rotation.pairs, step);
 }
 
 // The other operand of a product that has `factor` as one.
@@ -141,7 +143,7 @@ std::optional<Rotation> MatchHalves(const Node& join, Rotation rotation, ShapeBu
 
 bool HoldsRest(Value& part, Value& x, const Rotation& rotation) {
   const int64_t rotated = 2 * rotation.pairs;
-  return LastSize(x) > rotated && HoldsColumns(part, x, rotated, *LastSize(x) - rotated, 1);
+  return LastSize(x) > rotated && HoldsColumns(part, Trace(x), rotated, *LastSize(x) - rotated, 1);
 }
 
 std::optional<Rotation> MatchRotation(const Node& join, Rewriter& rw) {
@@ -237,7 +239,7 @@ void IncludeRest(Rotation& rotation) {
     whole = whole->producer()->input(0);
   }
   if (!HaveSameShape(whole, join->output()) || !HoldsRest(*join->input(1), *whole, rotation)) return;
-  if (whole != rotation.x && !HoldsColumns(*rotation.x, *whole, 0, 2 * rotation.pairs, 1)) return;
+  if (whole != rotation.x && !HoldsColumns(*rotation.x, Trace(*whole), 0, 2 * rotation.pairs, 1)) return;
   rotation.x = whole;
   rotation.rest = join->input(1);
   rotation.result = join->output();
@@ -257,16 +259,20 @@ Value* LeadingColumns(Value* value, int64_t count, int64_t step, Rewriter& rw) {
   return rw.Add("Slice", {value}, std::move(range));
 }
 
-// As [batch, tokens, pairs]. Every layer builds the same, and sharing then keeps one.
+// As [batch, tokens, pairs].
 Value* BuildTable(Value* table, const Rotation& rotation, int heads_axis, const Shape& shape, Rewriter& rw) {
-  if (LastSize(*table) == 2 * rotation.pairs)
-    table = LeadingColumns(table, rotation.pairs, rotation.interleaved ? 2 : 1, rw);
-  if (!table->shape()) return nullptr;
-  Shape own = AtRank4(*table);
-  own.erase(own.begin() + heads_axis);
-  ShapeBuilder shapes(rw);
-  shapes.AddSource(*rotation.x);
-  return shapes.Expand(shapes.Reshape(table, own), shape);
+  const Shape key = {table->id(), rotation.interleaved, heads_axis, shape[0], shape[1], shape[2]};
+  return rw.Once("rotary table", key, [&]() -> Value* {
+    if (LastSize(*table) == 2 * rotation.pairs) {
+      table = LeadingColumns(table, rotation.pairs, rotation.interleaved ? 2 : 1, rw);
+    }
+    if (!table->shape()) return nullptr;
+    Shape own = AtRank4(*table);
+    own.erase(own.begin() + heads_axis);
+    ShapeBuilder shapes(rw);
+    shapes.AddSource(*rotation.x);
+    return shapes.Expand(shapes.Reshape(table, own), shape);
+  });
 }
 
 // The contrib operator looks its rows up by position. Giving each token a row of its own sets no limit on positions.
@@ -274,12 +280,16 @@ Value* AddContribRotary(Value* x, Value* cos, Value* sin, const Shape& table, At
   ShapeBuilder shapes(rw);
   shapes.AddSource(*x);
   const Dim tokens = table[0] * table[1];
-  Value* count = shapes.Scalar(tokens);
-  if (!count) return nullptr;
-  Value* rows = rw.Add("Range", {rw.Scalar(DType::kInt64, 0), count, rw.Scalar(DType::kInt64, 1)});
-  const std::vector<Value*> inputs = {x, shapes.Reshape(rows, {{table[0], table[1]}}),
-                                      shapes.Reshape(cos, {{tokens, table[2]}}),
-                                      shapes.Reshape(sin, {{tokens, table[2]}})};
+  Value* positions = rw.Once("rotary positions", {table[0], table[1]}, [&]() -> Value* {
+    Value* count = shapes.Scalar(tokens);
+    if (!count) return nullptr;
+    Value* rows = rw.Add("Range", {rw.Scalar(DType::kInt64, 0), count, rw.Scalar(DType::kInt64, 1)});
+    return shapes.Reshape(rows, {{table[0], table[1]}});
+  });
+  const auto as_rows = [&](Value* values) {
+    return rw.Once("rotary rows", {values->id()}, [&] { return shapes.Reshape(values, {{tokens, table[2]}}); });
+  };
+  const std::vector<Value*> inputs = {x, positions, as_rows(cos), as_rows(sin)};
   return std::ranges::count(inputs, nullptr) > 0
              ? nullptr
              : rw.Add("com.microsoft.RotaryEmbedding", inputs, std::move(attributes));

@@ -93,7 +93,10 @@ class Unifier {
         continue;
       }
       bool repaired = false;
-      for (const Group& group : FindBrokenGroups(node)) repaired |= Unify(node, group);
+      // Inference has checked the types, but for the ties that a contrib signature does not state.
+      if (node.defective || node.op().signature->is_contrib) {
+        for (const Group& group : FindBrokenGroups(node)) repaired |= Unify(node, group);
+      }
       if (!node.Subgraphs().empty()) repaired |= SweepSubgraphs(node);
       if (node.stale()) InferNode(node).IgnoreError();
       if (repaired || !provisional_.empty()) MarkOutputs(node, repaired);

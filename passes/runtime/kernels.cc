@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -159,6 +160,21 @@ Releases MatchAnyWay(std::string_view op, int64_t opset, TypeAt type_at, Functio
   return misexpanded ? releases - Releases::Before(17) : releases;
 }
 
+// All that decides which kernels fit a node: its signature, its opset with the choice of functions, and its types.
+using NodeKind = std::tuple<const Signature*, int64_t, uint64_t>;
+constexpr size_t kMaxAnswers = 4096;
+
+// Nothing if the types do not fit in one word.
+std::optional<NodeKind> KindOf(const Node& node, int64_t opset, Functions functions) {
+  if (node.inputs().size() + node.outputs().size() >= sizeof(uint64_t)) return std::nullopt;
+  uint64_t types = 0;
+  for (const std::span<Value* const> values : {node.outputs(), node.inputs()}) {
+    for (const Value* value : values) types = types << 8 | static_cast<uint8_t>(value ? value->dtype() : kUnknown);
+  }
+  types = types << 8 | node.inputs().size() << 4 | node.outputs().size();
+  return NodeKind(node.op().signature, opset * 2 + (functions == Functions::kOfAnyType), types);
+}
+
 // The type at a place, given that of the first type variable.
 auto FirstVariableIs(const Op& op, DType dtype) {
   return [&op, dtype](Place place) {
@@ -189,9 +205,19 @@ Releases RunsOnCpu(const Node& node, int64_t opset, Functions functions) {
     const Value* value = place.is_output ? node.output(place.slot) : node.input(place.slot);
     return value ? value->dtype() : kUnknown;
   };
-  const bool reads_half =
-      std::ranges::any_of(node.inputs(), [](const Value* input) { return input && input->dtype() == kFloat16; });
-  return MatchAnyWay(node.op().name, std::clamp<int64_t>(opset, 1, kOpenRange), type_at, functions, reads_half);
+  opset = std::clamp<int64_t>(opset, 1, kOpenRange);
+  const auto match = [&] {
+    const bool reads_half =
+        std::ranges::any_of(node.inputs(), [](const Value* input) { return input && input->dtype() == kFloat16; });
+    return MatchAnyWay(node.op().name, opset, type_at, functions, reads_half);
+  };
+  const std::optional<NodeKind> kind = node.op().signature ? KindOf(node, opset, functions) : std::nullopt;
+  if (!kind) return match();
+  // A model has few kinds of node, and each is asked about many times.
+  thread_local absl::flat_hash_map<NodeKind, Releases> answers;
+  if (answers.size() == kMaxAnswers) answers.clear();
+  const auto [entry, is_new] = answers.try_emplace(*kind);
+  return is_new ? entry->second = match() : entry->second;
 }
 
 Releases RunsOnCpu(const Op& op, int64_t opset, DType dtype) {

@@ -258,7 +258,6 @@ std::string DescribeMissingKernel(const Node& node) {
 }
 
 void CheckKernels(const Node& node, const Runtimes& runtimes, Releases unknown, Findings& found) {
-  if (node.Is("Constant")) return;  // It becomes an initializer on loading.
   const DType dtype = node.input(0) ? node.input(0)->dtype() : DType::kUnknown;
   if (!runtimes.cpu && HasFusedCudaKernel(node.op(), dtype)) return;
   const int64_t opset = node.graph().model().opset(node.op().domain);
@@ -273,7 +272,7 @@ void CheckKernels(const Node& node, const Runtimes& runtimes, Releases unknown, 
 }  // namespace
 
 std::vector<Obstacle> FindObstacles(const Node& node, const Runtimes& runtimes) {
-  if (!node.op().signature) return {};
+  if (!node.op().signature || node.Is("Constant")) return {};  // A Constant becomes an initializer on loading.
   Findings found(runtimes);
   const Releases unknown = CheckFeatures(node, found);
   if (!node.understood()) return std::move(found.obstacles);

@@ -20,9 +20,7 @@ int LiftConstantsOf(Graph& graph, Graph& main) {
   for (Node& node : graph.nodes()) {
     if (!node.understood()) continue;
     for (Graph* subgraph : node.Subgraphs()) LiftConstantsOf(*subgraph, main);
-    if (!node.Is("Constant") || !node.output() || !node.output()->constant()) continue;
-    node.output()->ReplaceUsesWith(main.AddInitializer(node.output()->name, node.output()->constant()));
-    graph.RemoveNode(node);
+    if (node.Is("Constant") && node.output() && node.output()->constant()) main.AdoptConstant(node);
   }
   return static_cast<int>(main.initializers().size() - before);
 }
@@ -35,7 +33,7 @@ class ConstantPool {
     if (value.id() >= std::ssize(first_equal_)) first_equal_.resize(value.graph().model().num_value_ids());
     Value*& first = first_equal_[value.id()];
     if (!first || first->removed()) first = &Intern(value);
-    value.ReplaceUsesWith(*first);
+    value.ReplaceUsesWithEqual(*first);
     return first != &value;
   }
 
@@ -43,20 +41,14 @@ class ConstantPool {
   // A fingerprint samples a large tensor. This keeps tensors that agree on the sample from taking quadratic time.
   static constexpr size_t kMaxPerFingerprint = 32;
 
-  struct Kind {
-    Value* unread = nullptr;  // A tensor is not read until another has its type and shape.
-    absl::flat_hash_map<uint64_t, absl::InlinedVector<Value*, 1>> by_fingerprint;
-  };
-
   Value& Intern(Value& value) {
     const Tensor& tensor = *value.constant();
-    const auto [entry, is_new] = kinds_.try_emplace({tensor.dtype(), tensor.dims()}, Kind{&value});
+    const auto [entry, is_new] = unread_.try_emplace(absl::HashOf(tensor.dtype(), tensor.dims()), &value);
     if (is_new) return value;
-    Kind& kind = entry->second;
-    if (Value* first = std::exchange(kind.unread, nullptr); first && !first->removed()) {
-      kind.by_fingerprint[Fingerprint(*first->constant())].push_back(first);
+    if (Value* first = std::exchange(entry->second, nullptr); first && !first->removed()) {
+      by_fingerprint_[Fingerprint(*first->constant())].push_back(first);
     }
-    auto& alike = kind.by_fingerprint[Fingerprint(tensor)];
+    auto& alike = by_fingerprint_[Fingerprint(tensor)];
     alike.erase(std::remove_if(alike.begin(), alike.end(), std::mem_fn(&Value::removed)), alike.end());
     for (Value* other : alike) {
       if (SameTensor(*other->constant(), tensor)) return *other;
@@ -66,7 +58,9 @@ class ConstantPool {
   }
 
   std::vector<Value*> first_equal_;  // By value id.
-  absl::flat_hash_map<std::pair<DType, Ints>, Kind> kinds_;
+  // A tensor is not read until another has its type and shape, which the key is a hash of.
+  absl::flat_hash_map<size_t, Value*> unread_;
+  absl::flat_hash_map<uint64_t, absl::InlinedVector<Value*, 1>> by_fingerprint_;
 };
 
 // Floats compare by their bits, which tells 0 from -0.
@@ -93,22 +87,33 @@ bool SameAttribute(const AttributeValue* a, const AttributeValue* b) {
   return *a == *b;
 }
 
-// The inputs, in one order whichever way a commutative pair is written, and without omitted ones at the end.
-absl::InlinedVector<int, 6> OperandIds(const Node& node) {
-  absl::InlinedVector<int, 6> ids;
-  for (const Value* input : node.inputs()) ids.push_back(input ? input->id() : -1);
-  while (!ids.empty() && ids.back() == -1) ids.pop_back();
-  if (node.op().traits.commutative && ids.size() == 2) std::ranges::sort(ids);
-  return ids;
+// Without omitted ones at the end.
+std::span<Value* const> Operands(const Node& node) {
+  std::span<Value* const> inputs = node.inputs();
+  while (!inputs.empty() && !inputs.back()) inputs = inputs.first(inputs.size() - 1);
+  return inputs;
 }
 
+bool SameOperands(const Node& a, const Node& b) {
+  const std::span<Value* const> x = Operands(a), y = Operands(b);
+  const bool commutes = a.op().traits.commutative && x.size() == 2 && y.size() == 2;
+  return std::ranges::equal(x, y) || (commutes && x[0] == y[1] && x[1] == y[0]);
+}
+
+// An attribute that has its default counts as absent.
 size_t HashExpression(const Node& node) {
-  size_t hash = absl::HashOf(node.op().id, OperandIds(node), node.outputs().size());
-  for (const Value* output : node.outputs()) hash = absl::HashOf(hash, output == nullptr);
-  for (const Signature::AttributeSpec& spec : node.op().signature->attributes) {
-    if (const AttributeValue* value = node.FindAttribute(spec.name)) hash = absl::HashOf(hash, HashAttribute(*value));
+  size_t attributes = 0;
+  for (const Attribute& attribute : node.attributes()) {
+    if (SameAttribute(&attribute.value, &node.op().signature->FindAttribute(attribute.name)->default_value)) continue;
+    attributes += absl::HashOf(attribute.name, HashAttribute(attribute.value));
   }
-  return hash;
+  const bool commutes = node.op().traits.commutative && Operands(node).size() == 2;
+  size_t operands = 0;
+  for (const Value* input : Operands(node)) {
+    operands = (commutes ? operands : operands * 31) + absl::HashOf(input);
+  }
+  for (const Value* output : node.outputs()) attributes = attributes * 3 + (output ? 1 : 2);
+  return operands + attributes * 1021 + node.op().id;
 }
 
 bool SameExpression(const Node& a, const Node& b) {
@@ -116,8 +121,7 @@ bool SameExpression(const Node& a, const Node& b) {
   const auto same_attribute = [&](const Signature::AttributeSpec& spec) {
     return SameAttribute(a.FindAttribute(spec.name), b.FindAttribute(spec.name));
   };
-  return &a.op() == &b.op() && OperandIds(a) == OperandIds(b) &&
-         std::ranges::equal(a.outputs(), b.outputs(), both_or_neither) &&
+  return &a.op() == &b.op() && SameOperands(a, b) && std::ranges::equal(a.outputs(), b.outputs(), both_or_neither) &&
          std::ranges::all_of(a.op().signature->attributes, same_attribute);
 }
 
@@ -130,15 +134,19 @@ class ExpressionTable {
     if (type == "Identity" || type == "QuantizeLinear" || type == "DequantizeLinear") return Outcome::kNoMatch;
     if (!node.Subgraphs().empty() || !IsPure(node)) return Outcome::kNoMatch;
     const size_t hash = HashExpression(node);
-    for (Node* place = &node; place; place = place->graph().owner()) {
+    const auto is_twin = [&](const Node* twin, const Node& place) {
+      return twin && !twin->removed() && &twin->graph() == &place.graph() && twin->Precedes(place) &&
+             twin->understood() && SameExpression(node, *twin);
+    };
+    if (nodes_.empty()) nodes_.reserve(node.graph().num_nodes());
+    Node*& own = nodes_[{hash, &node.graph()}];
+    if (is_twin(own, node)) return rw.ReplaceNode(node, *own, SameShape::kByConstruction);
+    for (const Node* place = node.graph().owner(); place; place = place->graph().owner()) {
       const auto found = nodes_.find({hash, &place->graph()});
-      if (found == nodes_.end()) continue;
-      Node& twin = *found->second;
-      if (twin.removed() || &twin.graph() != &place->graph() || !twin.Precedes(*place)) continue;
-      if (twin.understood() && SameExpression(node, twin))
-        return rw.ReplaceNode(node, twin, SameShape::kByConstruction);
+      if (found == nodes_.end() || !is_twin(found->second, *place)) continue;
+      return rw.ReplaceNode(node, *found->second, SameShape::kByConstruction);
     }
-    nodes_[{hash, &node.graph()}] = &node;
+    own = &node;
     return Outcome::kNoMatch;
   }
 
