@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "io/proto_annotations.h"
 #include "io/sort_nodes.h"
@@ -17,6 +18,7 @@ namespace {
 using google::protobuf::RepeatedPtrField;
 
 constexpr size_t kEmptyFieldBytes = 2;  // A tag and a length.
+constexpr size_t kMaxSharedBytes = 128;
 
 // What remains of each import stays in the list, in its place.
 std::vector<OpsetImport> TakeOpsets(RepeatedPtrField<onnx::OperatorSetIdProto>& protos) {
@@ -320,7 +322,17 @@ class GraphDecoder {
       held->Swap(&subgraph);  // Within one arena this moves nothing.
       return subgraphs_.emplace_back(&graph_.model().NewGraph(), held).first;
     };
-    return DecodeAttribute(proto, sources_, defer, attribute);
+    if (!proto.has_t() || proto.type() != onnx::AttributeProto::TENSOR || proto.ByteSizeLong() > kMaxSharedBytes) {
+      return DecodeAttribute(proto, sources_, defer, attribute);
+    }
+    // A third of an exporter's nodes are Constants, with a few dozen values among them.
+    std::ignore = proto.SerializeToString(&serialized_);
+    if (const auto known = small_tensors_.find(serialized_); known != small_tensors_.end()) {
+      return attribute = known->second, absl::OkStatus();
+    }
+    ABSL_RETURN_IF_ERROR(DecodeAttribute(proto, sources_, defer, attribute));
+    small_tensors_.emplace(serialized_, attribute);
+    return absl::OkStatus();
   }
 
   void DecodeSubgraphs() {
@@ -336,6 +348,8 @@ class GraphDecoder {
   int nesting_;
   bool unsorted_ = false;
   AnnotationsPtr empty_domain_;
+  std::string serialized_;
+  absl::flat_hash_map<std::string, Attribute> small_tensors_;
   absl::flat_hash_map<std::string_view, Value*> values_;
   std::vector<std::pair<Use, std::string>> unresolved_;  // Inputs that were not defined above their readers.
   absl::flat_hash_set<std::string> undefined_;

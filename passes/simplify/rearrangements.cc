@@ -366,6 +366,8 @@ class Region {
   }
 
   bool PlanExits(Value& value) {
+    const auto is_inside = [&](const Use& use) { return IsInside(use); };
+    if (change_.transposes() && std::ranges::all_of(value.uses(), is_inside)) return true;
     const std::optional<Shape> shape = ChangedShape(value);
     const std::optional<Layout> back = shape ? change_.Inverse().Apply(Layout::Of(*shape)) : std::nullopt;
     if (!back) return false;

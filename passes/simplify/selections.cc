@@ -358,6 +358,7 @@ Outcome SliceForGather(Node& node, Rewriter& rw) {
 Outcome ReshapeIndices(Node& node, Rewriter& rw) {
   Node* inner = node.input(0)->producer();
   if (!inner || SoleReader(node.input(0)) != &node || !node.output()->shape()) return Outcome::kNoMatch;
+  if (HoldsIntegers(*node.output())) return Outcome::kNoMatch;  // Shape arithmetic is rebuilt as a whole.
   TensorPtr indices = inner->Is("Gather") && inner->input(1)->has_one_use() ? inner->input(1)->constant() : nullptr;
   std::optional<int> axis = inner->Is("Gather") ? AxisOf(*inner) : std::nullopt;
   if (const std::optional<int64_t> index = inner->Is("Gather") ? inner->GetInt("indices") : std::nullopt) {
