@@ -39,6 +39,7 @@ struct PassReport {
 struct PassContext {
   const Target& target;
   PassReport& report;
+  bool runs_again = false;  // Whether a later step of the pipeline is the same pass.
 };
 
 }  // namespace ortopt

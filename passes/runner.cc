@@ -17,10 +17,10 @@ absl::Status BrokenBy(std::string_view culprit, const absl::Status& cause) {
                    ". This is a fault in the pass; leave it out of the pipeline, and report it"));
 }
 
-absl::Status RunStep(Model& model, const Step& step, const Target& target, PassResult& result) {
+absl::Status RunStep(Model& model, const Step& step, const Target& target, bool runs_again, PassResult& result) {
   const auto start = std::chrono::steady_clock::now();
   const int64_t revision = model.revision();
-  PassContext context{target, result.report};
+  PassContext context{target, result.report, runs_again};
   if (const absl::Status status = step.pass->run(model, step.options, context); !status.ok()) {
     return absl::Status(status.code(), absl::StrCat(result.name, ": ", status.message()));
   }
@@ -52,7 +52,9 @@ absl::StatusOr<std::vector<PassResult>> RunSteps(Model& model, std::span<const S
     }
     results.push_back({.name = step.pass->name, .nodes_before = nodes});
     PassResult& result = results.back();
-    ABSL_RETURN_IF_ERROR(RunStep(model, step, target, result));
+    const auto is_same_pass = [&](const Step& other) { return other.pass->name == step.pass->name; };
+    const bool runs_again = std::ranges::any_of(steps.subspan(results.size()), is_same_pass);
+    ABSL_RETURN_IF_ERROR(RunStep(model, step, target, runs_again, result));
     nodes = result.nodes_after;
     if (result.changed) editors.push_back(absl::StrCat("'", result.name, "'"));
     if (hooks.after) {

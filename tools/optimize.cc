@@ -52,7 +52,12 @@ absl::StatusOr<Plan> MakePlan(Model& model, const Pipeline& pipeline) {
   ABSL_ASSIGN_OR_RETURN(const Target target,
                         Target::Resolve(pipeline.target.empty() ? "auto" : pipeline.target, pipeline.provider, model));
   Plan plan{target, pipeline.steps};
-  if (!target.is_auto() && (plan.steps.empty() || plan.steps.back().pass->name != "fit-target")) {
+  // What these passes leave can meet faults of the runtime that the source did not.
+  const auto rewrites = [](const Step& step) {
+    return step.pass->name == "simplify" || step.pass->name == "fuse" || step.pass->name == "convert-opset";
+  };
+  const bool needs_fitting = !target.is_auto() || std::ranges::any_of(plan.steps, rewrites);
+  if (needs_fitting && (plan.steps.empty() || plan.steps.back().pass->name != "fit-target")) {
     ABSL_ASSIGN_OR_RETURN(plan.steps.emplace_back(), MakeStep("fit-target"));
   }
   return plan;

@@ -5,6 +5,21 @@
 
 namespace ortopt {
 
+namespace {
+
+// Whether a 0 in `target` would copy a 0.
+bool CopiesOnlyZeros(const Value& x, const Value& target) {
+  const std::optional<std::vector<Dim>>& sizes = target.facts().contents;
+  bool same = sizes.has_value();
+  for (size_t axis = 0; same && axis < sizes->size(); ++axis) {
+    const Dim size = (*sizes)[axis];
+    same = ProvedDifferent(size, 0) || (x.shape() && axis < x.shape()->size() && (*x.shape())[axis] == size);
+  }
+  return same;
+}
+
+}  // namespace
+
 Builder::Builder(Model& model) : rewriter_(model, context_) {}
 
 absl::StatusOr<bool> Builder::Lower(Node& node, absl::FunctionRef<Lowered(Node&, Builder&)> lowering) {
@@ -87,6 +102,23 @@ Value* Builder::Cast(Value* x, DType dtype) {
 
 Value* Builder::CastLike(Value* x, Value* like) {
   return x && like->dtype() == DType::kUnknown ? Op("CastLike", {x, like}) : Cast(x, like->dtype());
+}
+
+Value* Builder::ReshapeLike(Value* x, Value* like) {
+  Value* target = Op("Shape", {like});
+  const bool has_allow_zero = rewriter_.model().FindOp("Reshape").signature->FindAttribute("allowzero");
+  if (!has_allow_zero || CopiesOnlyZeros(*x, *target)) return ReshapeWithoutAllowZero(x, target);
+  return Op("Reshape", {x, target}, {{"allowzero", int64_t{1}}});
+}
+
+// A 0 in the target copies a dimension of the input. So the input is given a 0 at each such place.
+Value* Builder::ReshapeWithoutAllowZero(Value* x, Value* target) {
+  if (CopiesOnlyZeros(*x, *target)) return Op("Reshape", {x, target});
+  Value* zero = List({0});
+  Value* nonzero = Cast(Op("Not", {Op("Equal", {target, zero})}), DType::kInt64);
+  Value* ones = Add(Mul(target, zero), List({1}));
+  Value* column = Reshape(x, {-1, Slice(ones, 0, 1, kEnd)});
+  return Op("Reshape", {Op("Expand", {column, nonzero}), target});
 }
 
 Value* Builder::Slice(Value* x, int64_t axis, Size start, Size end, int64_t step) {

@@ -67,7 +67,9 @@ class Builder {
   Value* Widen(Value* x) { return x && x->dtype() == DType::kDouble ? x : Cast(x, DType::kFloat); }
 
   Value* Reshape(Value* x, const std::vector<Size>& sizes) { return Op("Reshape", {x, List(sizes)}); }
-  Value* ReshapeLike(Value* x, Value* like) { return Op("Reshape", {x, Op("Shape", {like})}); }
+  // In these two, a size of 0 means 0.
+  Value* ReshapeLike(Value* x, Value* like);
+  Value* ReshapeWithoutAllowZero(Value* x, Value* target);
   Value* Transpose(Value* x, const Ints& perm) { return Op("Transpose", {x}, {{"perm", perm}}); }
   Value* Unsqueeze(Value* x, const Ints& axes) { return Op("Unsqueeze", {x}, {{"axes", axes}}); }
   Value* Concat(Values parts, int64_t axis) { return Op("Concat", std::move(parts), {{"axis", axis}}); }

@@ -17,6 +17,7 @@
 #include "passes/repair/downgrade_ir.h"
 #include "passes/repair/lowerings.h"
 #include "passes/repair/opset_changes.h"
+#include "passes/runtime/kernels.h"
 
 namespace ortopt {
 namespace {
@@ -300,6 +301,45 @@ class Converter {
   absl::flat_hash_map<const Op*, std::pair<const Signature*, const Signature*>> signatures_;
 };
 
+Releases WithKernel(const Node& node) {
+  const bool is_standard = node.understood() && node.op().domain.empty() && !node.Is("Constant");
+  return is_standard ? RunsOnCpu(node, node.graph().model().opset(), Functions::kOfAnyType) : Releases::All();
+}
+
+// The releases that run the model now, and load the opset. For a named release, fit-target sees to the kernels.
+Releases ReleasesToKeep(const Model& model, const Target& target, int64_t opset) {
+  if (!target.includes_cpu() || !(target.is_auto() || target.standard_only())) return {};
+  Releases releases = target.runtimes().releases;
+  for (const Release& release : KnownReleases()) {
+    if (release.opset < std::max(opset, model.opset())) releases = releases - Releases::Before(release.minor + 1);
+  }
+  ForEachNode(model.graph(), [&](const Node& node) { releases = releases & WithKernel(node); });
+  return releases;
+}
+
+// An operator can have kernels for fewer types at one opset than at another.
+absl::Status RestoreKernels(Model& model, Releases releases, PassReport& report) {
+  Builder builder(model);
+  const auto runs = [&](const Node& node) { return (releases - WithKernel(node)).empty(); };
+  for (int round = 0; round < kMaxRounds; ++round) {
+    ABSL_RETURN_IF_ERROR(Validate(model));
+    std::vector<Node*> nodes;
+    ForEachNode(model.graph(), [&](Node& node) {
+      if (node.IsUsed() && !runs(node)) nodes.push_back(&node);
+    });
+    if (nodes.empty()) return absl::OkStatus();
+    for (Node* node : nodes) {
+      if (node->removed()) continue;
+      ++report.applied[absl::StrCat("rewrite-", node->op().type)];
+      if (ComputeInWiderType(*node, builder, runs) || SpellOut(*node, builder).ok()) continue;
+      return Unsupported("at opset ", model.opset(), ", ", (releases - WithKernel(*node)).ToString(),
+                         " would have no CPU kernel for ", node->Describe(), " (", TypesOf(*node),
+                         "). Choose another opset or target, or name the provider that runs it");
+    }
+  }
+  return absl::InternalError("spelling out the nodes without kernels does not settle");
+}
+
 // A function stays one if its operators are the same at both opsets. Returns whether they all are.
 bool RelabelFunctions(Model& model, int64_t opset) {
   bool same = true;
@@ -348,9 +388,11 @@ absl::Status ConvertOpset::Run(Model& model, const Options& options, PassContext
   if (!RelabelFunctions(model, goal)) {
     ABSL_RETURN_IF_ERROR(InlineAllFunctions(model, context.report));
   }
+  const Releases releases = ReleasesToKeep(model, context.target, goal);
   ABSL_RETURN_IF_ERROR(Converter(model, goal, context.report).Run());
   RemoveDeadCode(model);
   InferModel(model);
+  ABSL_RETURN_IF_ERROR(RestoreKernels(model, releases, context.report));
   context.report.notes.push_back(absl::StrCat("moved from opset ", source, " to ", goal));
   return absl::OkStatus();
 }

@@ -102,13 +102,24 @@ class Diagnosis {
   void CheckUnknownOperator(const Node& node) {
     const Op& op = node.op();
     const int64_t opset = model_.opset(op.domain);
-    if (op.domain.empty() && (opset < kOldestLoadedOpset || opset > NewestKnownOpset())) return;
+    if (op.domain.empty() && opset < kOldestLoadedOpset) return;
+    if (op.domain.empty() && opset > NewestKnownOpset()) return CheckNewerOperator(node);
     if (opset == 0 && op.domain != kContribDomain) {
       Add(PathOf(node), absl::StrCat("the model does not import the domain '", op.domain, "'"), "add the import");
     } else if (op.domain != "com.microsoft.nchwc" && !HasCpuKernelAt(op.name, std::max<int64_t>(opset, 1))) {
       Add(PathOf(node), absl::StrCat("neither ONNX nor ONNX Runtime defines ", op.name, " at version ", opset),
           op.domain.empty() ? kCorrect : "register its library of custom operators with the runtime");
     }
+  }
+
+  // libonnx does not have it yet, but the runtime's registries may.
+  void CheckNewerOperator(const Node& node) {
+    if (target_.standard_only() || !target_.includes_cpu() || model_.opset() > target_.max_opset()) return;
+    const Releases lacking = target_.runtimes().releases - RunsOnCpu(node, model_.opset(), Functions::kOfAnyType);
+    if (lacking.empty()) return;
+    Add(PathOf(node),
+        absl::StrCat(lacking.ToString(), " has no CPU kernel for ", node.op().name, " at opset ", model_.opset()),
+        "export the model at an older opset");
   }
 
   void CheckAttributes(const Node& node) {

@@ -1,24 +1,21 @@
 #include "passes/repair/fit_target.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
-#include "graph/tensor_ops.h"
 #include "passes/dead_code.h"
 #include "passes/inline.h"
-#include "passes/match.h"
 #include "passes/registry.h"
 #include "passes/repair/convert_opset.h"
 #include "passes/repair/downgrade_ir.h"
 #include "passes/repair/lowerings.h"
 #include "passes/repair/opset_changes.h"
+#include "passes/repair/runtime_faults.h"
 #include "passes/repair/unify_dtypes.h"
-#include "passes/rewriter.h"
 #include "passes/runtime/kernels.h"
 
 namespace ortopt {
@@ -197,45 +194,6 @@ absl::Status RefuseTypeMismatch(const Model& model) {
   return status;
 }
 
-bool IsMatMul(const Node* node) { return node && (node->Is("MatMul") || node->Is("com.microsoft.FusedMatMul")); }
-
-// On loading, the runtime folds a factor of one element into the MatMul beside it, even if the factor raises the rank.
-// An Unsqueeze raises it first.
-Outcome RaiseRankBeforeScaling(Node& node, Rewriter& rw) {
-  for (int slot = 0; slot < 2; ++slot) {
-    Value* data = node.input(slot);
-    const Value* factor = node.input(1 - slot);
-    if (!data->shape() || factor->rank() <= data->rank() || !SingleNumber(factor)) continue;
-    if (!IsMatMul(data->producer()) && std::ranges::none_of(node.output()->uses(), IsMatMul, &Use::node)) continue;
-    Ints axes(*factor->rank() - *data->rank());
-    std::iota(axes.begin(), axes.end(), 0);
-    std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
-    inputs[slot] = rw.Add("Unsqueeze", {data}, {{"axes", axes}});
-    return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
-  }
-  return Outcome::kNoMatch;
-}
-
-// The optimizer of older releases reads a layer norm's bias without checking that it has one, and can crash.
-Outcome AddZeroBias(Node& norm, Rewriter& rw) {
-  const Value& scale = *norm.input(1);
-  const std::optional<Ints> dims = scale.shape() ? ConstantInts(*scale.shape()) : std::nullopt;
-  const bool may_crash = !(rw.target().runtimes().releases & Releases::Before(20)).empty();
-  if (norm.input(2) || !may_crash || !dims || !IsFloat(scale.dtype())) return Outcome::kNoMatch;
-  norm.SetInput(2, rw.Constant(Expanded(TensorFromDoubles(scale.dtype(), {}, {{0.0}}), *dims)));
-  return Outcome::kRewritten;
-}
-
-void AvoidFaultsOfOptimizer(Model& model, PassContext& context) {
-  const Rule raise_rank{"rank-of-scale", {}, RaiseRankBeforeScaling};
-  const Rule add_bias{"zero-norm-bias", {}, AddZeroBias};
-  Rewriter rewriter(model, context);
-  ForEachNode(model.graph(), [&](Node& node) {
-    if ((node.Is("Mul") || node.Is("Div")) && node.IsUsed()) rewriter.Apply(raise_rank, node);
-    if (node.Is("LayerNormalization")) rewriter.Apply(add_bias, node);
-  });
-}
-
 }  // namespace
 
 bool HasAmbiguousOverloads(const Model& model) {
@@ -266,7 +224,7 @@ absl::Status FitTarget::Run(Model& model, const Options&, PassContext& context) 
   }
   if (target.allows_contrib() || target.standard_only()) {
     ABSL_RETURN_IF_ERROR(FitNodes(model, target, context.report));
-    AvoidFaultsOfOptimizer(model, context);
+    if (!context.runs_again) AvoidRuntimeFaults(model, context);
   }
   ABSL_RETURN_IF_ERROR(Tolerate(FitOtherImports(model, target, context.report), target, context.report));
   return DowngradeIr::Run(model, {}, raised);

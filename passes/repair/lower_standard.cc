@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "graph/onnx_function.h"
+#include "passes/match.h"
 #include "passes/repair/lowerings.h"
 
 namespace ortopt {
@@ -54,6 +55,22 @@ Lowered LowerIntegerExtreme(Node& node, Builder& b) {
   return Values{result};
 }
 
+// A missing bound is the largest finite number, so it still clips an infinity.
+Lowered LowerClip(Node& node, Builder& b) {
+  Value* x = node.input(0);
+  if (!IsFloat(x->dtype()) || node.op().signature->since_version < 11) return LowerIntegerExtreme(node, b);
+  Value* low = node.input(1) ? node.input(1) : b.Number(x, Lowest(x->dtype()));
+  Value* high = node.input(2) ? node.input(2) : b.Number(x, -Lowest(x->dtype()));
+  return Values{b.Op("Min", {b.Op("Max", {x, low}), high})};
+}
+
+// LeakyRelu and PRelu, which have a function body only from opset 16 on.
+Lowered LowerLeaky(Node& node, Builder& b) {
+  Value* x = node.input(0);
+  Value* slope = node.Is("PRelu") ? node.input(1) : b.Number(x, node.GetFloat("alpha").value_or(0));
+  return Values{b.Op("Where", {b.Op("Less", {x, b.Number(x, 0)}), b.Mul(x, slope), x})};
+}
+
 // Keeps the elements whose column - row is at least k, or for the lower triangle at most k.
 Lowered LowerTrilu(Node& node, Builder& b) {
   Value* x = node.input(0);
@@ -84,7 +101,9 @@ constexpr auto kLowerings = std::to_array<NamedLowering>({
     {"LSTM", LowerBatchFirstRecurrence},
     {"RNN", LowerBatchFirstRecurrence},
     {"CastLike", LowerCastLike},
-    {"Clip", LowerIntegerExtreme},
+    {"Clip", LowerClip},
+    {"LeakyRelu", LowerLeaky},
+    {"PRelu", LowerLeaky},
     {"GreaterOrEqual", LowerOrEqual},
     {"LessOrEqual", LowerOrEqual},
     {"Max", LowerIntegerExtreme},

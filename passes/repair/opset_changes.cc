@@ -176,23 +176,8 @@ Lowered ReduceWithPlainAxes(Node& node, Builder& b) {
   return Kept();
 }
 
-// Without allowzero, a 0 in the target copies a dimension of the input. So the input is given a 0 at each such place.
 Lowered ReshapeWithoutAllowZero(Node& node, Builder& b) {
-  if (node.GetInt("allowzero") == 0) return Kept();
-  Value* x = node.input(0);
-  Value* target = node.input(1);
-  const std::optional<std::vector<Dim>>& sizes = target->facts().contents;
-  bool same = sizes.has_value();
-  for (size_t axis = 0; same && axis < sizes->size(); ++axis) {
-    const Dim size = (*sizes)[axis];
-    same = ProvedDifferent(size, 0) || (x->shape() && axis < x->shape()->size() && (*x->shape())[axis] == size);
-  }
-  if (same) return Values{b.Op("Reshape", {x, target})};
-  Value* zero = b.List({0});
-  Value* nonzero = b.Cast(b.Op("Not", {b.Op("Equal", {target, zero})}), DType::kInt64);
-  Value* ones = b.Add(b.Mul(target, zero), b.List({1}));
-  Value* column = b.Reshape(x, {-1, b.Slice(ones, 0, 1, Builder::kEnd)});
-  return Values{b.Op("Reshape", {b.Op("Expand", {column, nonzero}), target})};
+  return node.GetInt("allowzero") == 0 ? Kept() : Values{b.ReshapeWithoutAllowZero(node.input(0), node.input(1))};
 }
 
 Lowered RefuseTraining(Node& node, Builder&) {

@@ -7,6 +7,7 @@
 #include "graph/evaluate.h"
 #include "graph/tensor_ops.h"
 #include "passes/match.h"
+#include "passes/repair/runtime_faults.h"
 #include "passes/simplify/rules.h"
 
 namespace ortopt {
@@ -156,7 +157,7 @@ Outcome DropIdempotent(Node& node, Rewriter& rw) {
   } else if (node.Is("Ceil") || node.Is("Floor") || node.Is("Round")) {
     idle = IsWhole(x);
   } else if (node.Is("Sum") || node.Is("Mean")) {
-    idle = node.inputs().size() == 1;
+    idle = node.inputs().size() == 1 && !(node.Is("Sum") && HidesTranspose(node, rw.target()));
   } else {
     idle = std::ranges::count(node.inputs(), x) == std::ssize(node.inputs());
   }

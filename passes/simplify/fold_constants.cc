@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "graph/evaluate.h"
+#include "graph/tensor_ops.h"
 
 namespace ortopt {
 namespace {
@@ -22,11 +23,42 @@ bool Dequantizes(const Node& node, const TensorPtr& input, const TensorPtr& outp
          IsFloat(output->dtype()) && input->num_elements() > kMaxDequantizedElements;
 }
 
+// On a CPU the runtime computes a chain of float16 nodes in float, and rounds once. So does folding, for small tensors.
+class Evaluator {
+ public:
+  std::optional<std::vector<TensorPtr>> Run(const Node& node, std::vector<TensorPtr> inputs) {
+    std::optional<std::vector<TensorPtr>> outputs = Evaluate(node, inputs);
+    const auto is_small = [](const TensorPtr& tensor) { return !tensor || tensor->num_elements() <= kMaxUnrounded; };
+    if (!outputs || outputs->size() != 1 || outputs->front()->dtype() != DType::kFloat16 || !is_small(outputs->front()) ||
+        !std::ranges::all_of(inputs, is_small)) {
+      return outputs;
+    }
+    bool any_rounded = false;
+    for (TensorPtr& input : inputs) {
+      if (!input || input->dtype() != DType::kFloat16) continue;
+      const auto found = unrounded_.find(input);
+      any_rounded |= found != unrounded_.end();
+      input = found != unrounded_.end() ? found->second : Converted(input, DType::kFloat);
+    }
+    // What a Cast rounds stays rounded.
+    const auto wide = node.Is("CastLike") ? std::nullopt : Evaluate(node, inputs);
+    if (!wide || wide->front()->dtype() != DType::kFloat) return outputs;
+    if (any_rounded) outputs->front() = Converted(wide->front(), DType::kFloat16);
+    unrounded_.emplace(outputs->front(), wide->front());
+    return outputs;
+  }
+
+ private:
+  static constexpr int64_t kMaxUnrounded = 1 << 14;
+
+  absl::flat_hash_map<TensorPtr, TensorPtr> unrounded_;
+};
+
 // Nodes that are folded together. One alone may grow the model where several do not: a large Expand under a Slice, or
 // three Slices that share out one weight.
 class Group {
  public:
-  explicit Group(const absl::flat_hash_set<const Node*>& too_large) : too_large_(too_large) {}
+  Group(const absl::flat_hash_set<const Node*>& too_large, Evaluator& evaluator) : too_large_(too_large), evaluator_(evaluator) {}
 
   // Evaluates the node, and first those of its producers that were too large to fold alone.
   bool AddRoot(Node& node) {
@@ -105,7 +137,7 @@ class Group {
       }
       inputs.push_back(!input ? nullptr : input->constant() ? input->constant() : TensorOf(input));
     }
-    const std::optional<std::vector<TensorPtr>> outputs = Evaluate(node, inputs);
+    const std::optional<std::vector<TensorPtr>> outputs = evaluator_.Run(node, inputs);
     if (!outputs) return false;
     for (size_t slot = 0; slot < outputs->size(); ++slot) results_[node.output(slot)] = (*outputs)[slot];
     dequantizes_ |= Dequantizes(node, inputs[0], outputs->front());
@@ -114,6 +146,7 @@ class Group {
   }
 
   const absl::flat_hash_set<const Node*>& too_large_;
+  Evaluator& evaluator_;
   std::vector<Node*> roots_;
   std::vector<Node*> nodes_;  // Each after its producers.
   absl::flat_hash_map<const Value*, TensorPtr> results_;
@@ -141,7 +174,7 @@ class Folder {
     // An Identity that is still there gives a graph output its name, and the writer would put it back.
     if (node.inputs().empty() || node.Is("Identity") || !std::ranges::all_of(node.inputs(), is_known))
       return Outcome::kNoMatch;
-    Group group(too_large_);
+    Group group(too_large_, evaluator_);
     if (!group.AddRoot(node)) return Outcome::kNoMatch;
     if (group.dequantizes()) return rw.Decline("quantized weights stay quantized");
 
@@ -181,6 +214,7 @@ class Folder {
   }
 
   FoldLimits limits_;
+  Evaluator evaluator_;
   int64_t total_growth_ = 0;
   absl::flat_hash_set<const Node*> too_large_;
 };

@@ -41,6 +41,7 @@ CHECKED = {
     "mixed types": (text(MISTYPED_BRANCH), True),
     "no kernel": (text("(double[2] x) => (double[2] y) { y = com.microsoft.Gelu(x) }"), None),
     "Swish": (text(RELU.replace("Relu", "Swish"), ir=11, opset=25), None),
+    "SwiGLU": (text("(float[2] x) => (float[2] y) { y = SwiGLU(x, x) }", ir=13, opset=28), None),
     "shape conflict": (text("(float[2,3] a, float[4,5] b) => (float[2,5] y) { y = MatMul(a, b) }"), False),
     "dangling name": (text("(float[2] x) => (float[2] y) { y = Add(x, nothing) }"), False),
     "duplicate name": (text("(float[2] x) => (float[2] y) { y = Relu(x) y = Neg(x) }"), False),

@@ -1,0 +1,237 @@
+#include "passes/repair/runtime_faults.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "graph/infer.h"
+#include "graph/tensor_ops.h"
+#include "passes/dead_code.h"
+#include "passes/match.h"
+#include "passes/rewriter.h"
+#include "passes/runtime/kernels.h"
+#include "passes/shape_builder.h"
+
+namespace ortopt {
+namespace {
+
+using Values = std::vector<Value*>;
+
+// A scale that is an input can be declared with any size.
+constexpr int64_t kMaxZeros = 1 << 24;
+
+Values InputsOf(const Node& node) { return {node.inputs().begin(), node.inputs().end()}; }
+
+bool Includes(const Target& target, Releases releases) { return !(target.runtimes().releases & releases).empty(); }
+
+bool IsMatMul(const Node* node) { return node && (node->Is("MatMul") || node->Is("com.microsoft.FusedMatMul")); }
+
+// On loading, the runtime folds a factor of one element into the MatMul beside it, even if the factor raises the rank.
+// An Unsqueeze raises it first.
+Outcome RaiseRankBeforeScaling(Node& node, Rewriter& rw) {
+  for (int slot = 0; slot < 2; ++slot) {
+    Value* data = node.input(slot);
+    const Value* factor = node.input(1 - slot);
+    if (!data->shape() || factor->rank() <= data->rank() || !SingleNumber(factor)) continue;
+    if (!IsMatMul(data->producer()) && std::ranges::none_of(node.output()->uses(), IsMatMul, &Use::node)) continue;
+    Ints axes(*factor->rank() - *data->rank());
+    std::iota(axes.begin(), axes.end(), 0);
+    Values inputs = InputsOf(node);
+    inputs[slot] = rw.Add("Unsqueeze", {data}, {{"axes", axes}});
+    return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
+  }
+  return Outcome::kNoMatch;
+}
+
+// The optimizer of older releases reads a layer norm's bias without checking that it has one, and can crash.
+Outcome AddZeroBias(Node& norm, Rewriter& rw) {
+  const Value& scale = *norm.input(1);
+  const std::optional<Ints> dims = scale.shape() ? ConstantInts(*scale.shape()) : std::nullopt;
+  if (norm.input(2) || !Includes(rw.target(), Releases::Before(20))) return Outcome::kNoMatch;
+  if (!dims || !IsFloat(scale.dtype()) || CountElements(*dims).value_or(INT64_MAX) > kMaxZeros) return Outcome::kNoMatch;
+  norm.SetInput(2, rw.Constant(Expanded(TensorFromDoubles(scale.dtype(), {}, {{0.0}}), *dims)));
+  return Outcome::kRewritten;
+}
+
+// Older releases fuse a Transpose into a MatMul of doubles, even through a Cast, and then have no kernel for it.
+bool WouldFuseWithoutKernel(const Value* operand, const Target& target) {
+  if (operand->dtype() != DType::kDouble || !target.includes_cpu()) return false;
+  const Node* cast = ProducedBy(operand, "Cast");
+  const Op& fused = operand->graph().model().FindOp("com.microsoft.FusedMatMul");
+  return ProducedBy(cast ? cast->input(0) : operand, "Transpose") &&
+         Includes(target, Releases::All() - HasCpuKernel(fused, DType::kDouble));
+}
+
+Outcome HideTranspose(Node& matmul, Rewriter& rw) {
+  Outcome outcome = Outcome::kNoMatch;
+  for (int slot = 0; slot < 2; ++slot) {
+    if (!WouldFuseWithoutKernel(matmul.input(slot), rw.target())) continue;
+    outcome = rw.ReplaceInput(matmul, slot, rw.Add("Sum", {matmul.input(slot)}), SameShape::kByConstruction);
+  }
+  return outcome;
+}
+
+// The Gather of `Unsqueeze(Gather(Shape(x), axis))`, which in a Reshape's target the runtime turns into a 0.
+const Node* GatherOfSize(const Value* piece, int64_t axis) {
+  const Node* unsqueeze = ProducedBy(piece, "Unsqueeze");
+  const Node* gather = unsqueeze ? ProducedBy(unsqueeze->input(0), "Gather") : nullptr;
+  return gather && ProducedBy(gather->input(0), "Shape") && SingleNumber(gather->input(1)) == axis ? gather : nullptr;
+}
+
+// The runtime writes -1 for the only size of a Reshape's target that it cannot make a constant. That fails if a copied
+// size is 0. So a copied size is computed too, and it leaves both alone.
+Outcome ComputeCopiedSize(Node& reshape, Rewriter& rw) {
+  const Node* concat = ProducedBy(reshape.input(1), "Concat");
+  Value* data = reshape.input(0);
+  if (!concat || reshape.GetInt("allowzero") > 0) return Outcome::kNoMatch;
+  ShapeBuilder shapes(rw);
+  const auto may_be_zero = [&](int64_t axis) { return !(axis < data->rank() && shapes.IsNonZero((*data->shape())[axis])); };
+  struct Copied {
+    int piece;
+    int64_t index;  // Within the piece.
+    int64_t axis;
+  };
+  std::optional<Copied> copied;
+  int num_computed = 0;
+  int64_t axis = 0;
+  for (int piece = 0; piece < std::ssize(concat->inputs()); ++piece) {
+    const Value* part = concat->input(piece);
+    if (!part->constant() && part->shape() != Shape{1}) return Outcome::kNoMatch;
+    const Ints numbers = part->constant() ? ReadInts(*part->constant()).value_or(Ints{-1})
+                                          : Ints{GatherOfSize(part, axis) ? 0 : -1};
+    for (int64_t index = 0; index < std::ssize(numbers); ++index, ++axis) {
+      if (numbers[index] == -1) num_computed += part->constant() ? 2 : 1;
+      if (numbers[index] == 0 && !copied && may_be_zero(axis)) copied = {piece, index, axis};
+    }
+  }
+  if (num_computed != 1 || !copied) return Outcome::kNoMatch;
+
+  Values parts = InputsOf(*concat);
+  const Node* gather = GatherOfSize(parts[copied->piece], copied->axis);
+  shapes.AddSource(*data);
+  Value* size = copied->axis < data->rank() ? shapes.List({{(*data->shape())[copied->axis]}}) : nullptr;
+  if (!size || size->constant() || GatherOfSize(size, copied->axis)) {
+    size = rw.Add("Gather", {gather ? gather->input(0) : rw.Add("Shape", {data}), rw.IntList({copied->axis})});
+  }
+  Values pieces = {size};
+  if (!gather) {
+    const Ints numbers = ReadInts(*parts[copied->piece]->constant()).value_or(Ints{0});
+    const auto at = numbers.begin() + copied->index;
+    if (at != numbers.begin()) pieces.insert(pieces.begin(), rw.IntList({numbers.begin(), at}));
+    if (at + 1 != numbers.end()) pieces.push_back(rw.IntList({at + 1, numbers.end()}));
+  }
+  parts.insert(parts.erase(parts.begin() + copied->piece), pieces.begin(), pieces.end());
+  return rw.ReplaceInput(reshape, 1, rw.AddCopy(*concat, std::move(parts)).output());
+}
+
+// The runtime puts a QuantizeLinear and a DequantizeLinear after each of these that follows a DequantizeLinear.
+bool PassesQuantizationOn(const Node& node) {
+  return node.Is("Reshape") || node.Is("Transpose") || node.Is("Squeeze") || node.Is("Unsqueeze") || node.Is("Slice") ||
+         (node.Is("MaxPool") && node.outputs().size() == 1);
+}
+
+// The values that reach a subgraph through such nodes.
+struct Captured {
+  explicit Captured(Model& model) {
+    ForEachGraph(model.graph(), [&](Graph& graph) {
+      for (const Node* node = graph.sink().previous(); node; node = node->previous()) {
+        if (!PassesQuantizationOn(*node) || !node->output()) continue;
+        const auto captures = [&](const Use& use) {
+          return &use.node->graph() != &graph || (use.slot == 0 && values.contains(use.node->output()));
+        };
+        if (std::ranges::any_of(node->output()->uses(), captures)) values.insert(node->output());
+      }
+    });
+  }
+  absl::flat_hash_set<const Value*> values;
+};
+
+// That crashes where a subgraph reads the result, and from opset 21 on gives a pair of int8 that does not load. With
+// the DequantizeLinear last, it has nothing to add.
+Outcome DequantizeLast(Node& move, Rewriter& rw) {
+  const Node* dequantize = ProducedBy(move.input(0), "DequantizeLinear");
+  const std::optional<double> scale = dequantize ? SingleNumber(dequantize->input(1)) : std::nullopt;
+  if (!scale || !PassesQuantizationOn(move) || (move.Is("MaxPool") && *scale <= 0)) return Outcome::kNoMatch;
+  if (&dequantize->graph() != &move.graph() || dequantize->GetInt("block_size") > 0) return Outcome::kNoMatch;
+  const auto quantizes = [](const Use& use) { return use.node->Is("QuantizeLinear"); };
+  const bool mistyped = dequantize->input(0)->dtype() == DType::kInt8 && rw.model().opset() >= 21 &&
+                        !std::ranges::all_of(move.output()->uses(), quantizes);
+  if (!mistyped && !rw.Shared<Captured>().values.contains(move.output())) return Outcome::kNoMatch;
+  Values moved = InputsOf(move);
+  Values operands = InputsOf(*dequantize);
+  moved[0] = operands[0];
+  operands[0] = rw.AddCopy(move, std::move(moved)).output();
+  return rw.ReplaceNode(move, rw.AddCopy(*dequantize, std::move(operands)), SameShape::kByConstruction);
+}
+
+// The numbers of elements of the values that are computed and read.
+struct ElementCounts {
+  explicit ElementCounts(Model& model) {
+    ForEachNode(model.graph(), [&](const Node& node) {
+      for (const Value* value : node.outputs()) {
+        if (value && value->shape() && !value->uses().empty()) used.insert(ElementCount(*value->shape()));
+      }
+    });
+  }
+  absl::flat_hash_set<Dim> used;
+};
+
+// Up to 1.18 the runtime frees an output that nothing reads, and still lends its buffer to a later value of the same
+// size. From the second run on, that value can overlap another. A reader that takes no elements prevents it.
+Outcome ReadSpareOutputs(Node& node, Rewriter& rw) {
+  Outcome outcome = Outcome::kNoMatch;
+  for (Value* output : node.outputs()) {
+    if (!output || !output->uses().empty() || !output->shape()) continue;
+    const Dim count = ElementCount(*output->shape());
+    // For a Scan, the runtime infers sizes that hold only if it has an iteration.
+    if (count == 0 || !(node.Is("Scan") || rw.Shared<ElementCounts>().used.contains(count))) continue;
+    Model& model = rw.model();
+    const bool is_scalar = output->rank() == 0;
+    const Op& op = model.FindOp(is_scalar ? "Expand" : "Slice");
+    if (!rw.CanEmit(op.name, output->dtype())) continue;
+    const bool takes_inputs = is_scalar || op.signature->FindInput("ends");
+    Values inputs = {output};
+    if (takes_inputs) inputs.resize(is_scalar ? 2 : 3, rw.IntList({0}));
+    const Attributes bounds = takes_inputs ? Attributes() : Attributes{{"starts", Ints{0}}, {"ends", Ints{0}}};
+    // The rewriter would take back a node that nothing reads.
+    InferNode(node.graph().AddNode(*node.next(), op, inputs, bounds)).IgnoreError();
+    outcome = Outcome::kRewritten;
+  }
+  return outcome;
+}
+
+}  // namespace
+
+bool HidesTranspose(const Node& sum, const Target& target) {
+  return WouldFuseWithoutKernel(sum.input(0), target) && std::ranges::any_of(sum.output()->uses(), IsMatMul, &Use::node);
+}
+
+void AvoidRuntimeFaults(Model& model, PassContext& context) {
+  const Rule raise_rank{"rank-of-scale", {}, RaiseRankBeforeScaling};
+  const Rule add_bias{"zero-norm-bias", {}, AddZeroBias};
+  const Rule hide_transpose{"hide-transpose", {}, HideTranspose};
+  const Rule compute_size{"compute-copied-size", {}, ComputeCopiedSize};
+  const Rule dequantize_last{"dequantize-last", {}, DequantizeLast};
+  const Rule read_spare{"read-spare-output", {}, ReadSpareOutputs};
+  const bool lends_freed_buffers = Includes(context.target, Releases::Before(19));
+  const int64_t revision = model.revision();
+  Rewriter rewriter(model, context);
+  ForEachNode(model.graph(), [&](Node& node) {
+    if (!node.understood() || !node.IsUsed()) return;
+    if (lends_freed_buffers && node.outputs().size() > 1) rewriter.Apply(read_spare, node);
+    if (node.Is("Mul") || node.Is("Div")) {
+      rewriter.Apply(raise_rank, node);
+    } else if (node.Is("LayerNormalization")) {
+      rewriter.Apply(add_bias, node);
+    } else if (node.Is("MatMul")) {
+      rewriter.Apply(hide_transpose, node);
+    } else if (PassesQuantizationOn(node)) {
+      if (node.Is("Reshape")) rewriter.Apply(compute_size, node);
+      rewriter.Apply(dequantize_last, node);
+    }
+  });
+  if (model.revision() != revision) RemoveDeadCode(model);
+}
+
+}  // namespace ortopt

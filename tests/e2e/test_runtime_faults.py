@@ -1,0 +1,73 @@
+"""Graphs whose plain result is right, but trips a fault of the runtime, or meets a gap in its kernels."""
+
+import numpy as np
+import pytest
+
+from harness import NEWEST, RUNTIMES, assert_same_outputs, normal, optimize, save_model
+
+ROW = "g (float[4] p, float[4] q) => (float[4] u, float[4] v) { u = Add(p, q) v = Neg(q) }"
+CODES = np.arange(8).reshape(2, 4)
+
+# The opset, the graph, its feed, and the passes if not the default ones.
+CASES = {
+    "a Scan's unread output": (
+        13,
+        f"""(float[N,4] x, float[N,4] w) => (float[4] z, float[N,4] y) <int64 one = {{1}}> {{
+            first = ReduceMax<axes = [0], keepdims = 0>(x) s, unread = Scan<num_scan_inputs = 1, body = {ROW}>(first, x)
+            z = Neg(s) a = Mul(w, w) b = ReduceMean<axes = [1]>(a) c = Sqrt(b) d = Reciprocal(c) e = Mul(w, d)
+            y = CumSum<reverse = 1>(e, one) }}""",
+        {"x": normal(40, 4), "w": normal(40, 4, seed=1)},
+        ["simplify"],
+    ),
+    "a Transpose of doubles before a MatMul": (
+        13,
+        "(double[N,2,3] x) => (double[N,2,2] y) { t = Transpose<perm = [0, 2, 1]>(x) y = MatMul(x, t) }",
+        {"x": normal(2, 2, 3, dtype=np.float64)},
+        None,
+    ),
+    "an empty batch beside one computed size": (
+        15,
+        """(float[A,4,B] x, int64[1] n) => (float[A,4,?] y) <int64[1] zero = {0}, int64[1] one = {1}> {
+            s = Shape(x) four = Gather(s, one) t = Concat<axis = 0>(zero, four, n) y = Reshape(x, t) }""",
+        {"x": normal(0, 4, 3), "n": np.array([3])},
+        None,
+    ),
+    "int8 codes that are reshaped": (
+        21,
+        """(int8[2,4] x) => (float[8] y) <float s = {0.5}, int8 z = {3}, int64[1] one = {1}> {
+            d = DequantizeLinear(x, s, z) f = Flatten<axis = 2>(d) y = Squeeze(f, one) }""",
+        {"x": CODES.astype(np.int8)},
+        None,
+    ),
+    "reshaped codes that a branch reads": (
+        19,
+        """(uint8[2,4] x, bool c) => (float[8] y) <float s = {0.5}, uint8 z = {3}, int64[1] one = {1}> {
+            d = DequantizeLinear(x, s, z) f = Flatten<axis = 2>(d) r = Squeeze(f, one)
+            y = If(c) <then_branch = t () => (float[8] p) { p = Neg(r) },
+                       else_branch = e () => (float[8] q) { q = Abs(r) }> }""",
+        {"x": CODES.astype(np.uint8), "c": np.array(True)},
+        None,
+    ),
+    "an empty Softmax over several axes": (
+        11,
+        "(float[A,2] x) => (float[A,2] y) { y = Softmax<axis = 0>(x) }",
+        {"x": normal(0, 2)},
+        [{"pass": "convert-opset", "opset": 14}],
+    ),
+    "operators of doubles that had no kernel": (
+        18,
+        """(double[4] x) => (double[4] y) <double low = {-0.1}, double[1] slope = {2}> {
+            c = Clip(x, low) l = LeakyRelu<alpha = 0.5>(c) y = PRelu(l, slope) }""",
+        {"x": np.array([-1, -0.05, 0, 3])},
+        [{"pass": "convert-opset", "opset": 11}],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_result_avoids_the_fault(tmp_path, name):
+    opset, graph, feed, passes = CASES[name]
+    source = save_model(tmp_path, f'<ir_version: {10 if opset > 19 else 8}, opset_import: ["" : {opset}]> g {graph}')
+    result = optimize(source, passes=passes)
+    assert_same_outputs(source, result, [feed] * 2, [NEWEST] if opset > 19 else RUNTIMES)
+    assert optimize(result, passes=passes).read_bytes() == result.read_bytes()
