@@ -11,9 +11,8 @@ bool ReadsSpareOutput(const Node& node) {
   const Node* producer = node.Is("Slice") || node.Is("Expand") ? node.input(0)->producer() : nullptr;
   if (!producer || producer->outputs().size() < 2 || !node.input(0)->has_one_use()) return false;
   const auto is_needed = [](const Value* output) {
-    return output && std::ranges::any_of(output->uses(), [](const Use& use) {
-             return use.node->is_sink() || use.node->IsUsed();
-           });
+    return output && std::ranges::any_of(output->uses(),
+                                         [](const Use& use) { return use.node->is_sink() || use.node->IsUsed(); });
   };
   const Value* result = node.output();
   return result && result->shape() && ElementCount(*result->shape()) == 0 &&

@@ -49,7 +49,8 @@ Outcome AddZeroBias(Node& norm, Rewriter& rw) {
   const Value& scale = *norm.input(1);
   const std::optional<Ints> dims = scale.shape() ? ConstantInts(*scale.shape()) : std::nullopt;
   if (norm.input(2) || !Includes(rw.target(), Releases::Before(20))) return Outcome::kNoMatch;
-  if (!dims || !IsFloat(scale.dtype()) || CountElements(*dims).value_or(INT64_MAX) > kMaxZeros) return Outcome::kNoMatch;
+  if (!dims || !IsFloat(scale.dtype()) || CountElements(*dims).value_or(INT64_MAX) > kMaxZeros)
+    return Outcome::kNoMatch;
   norm.SetInput(2, rw.Constant(Expanded(TensorFromDoubles(scale.dtype(), {}, {{0.0}}), *dims)));
   return Outcome::kRewritten;
 }
@@ -86,7 +87,9 @@ Outcome ComputeCopiedSize(Node& reshape, Rewriter& rw) {
   Value* data = reshape.input(0);
   if (!concat || reshape.GetInt("allowzero") > 0) return Outcome::kNoMatch;
   ShapeBuilder shapes(rw);
-  const auto may_be_zero = [&](int64_t axis) { return !(axis < data->rank() && shapes.IsNonZero((*data->shape())[axis])); };
+  const auto may_be_zero = [&](int64_t axis) {
+    return !(axis < data->rank() && shapes.IsNonZero((*data->shape())[axis]));
+  };
   struct Copied {
     int piece;
     int64_t index;  // Within the piece.
@@ -98,8 +101,8 @@ Outcome ComputeCopiedSize(Node& reshape, Rewriter& rw) {
   for (int piece = 0; piece < std::ssize(concat->inputs()); ++piece) {
     const Value* part = concat->input(piece);
     if (!part->constant() && part->shape() != Shape{1}) return Outcome::kNoMatch;
-    const Ints numbers = part->constant() ? ReadInts(*part->constant()).value_or(Ints{-1})
-                                          : Ints{GatherOfSize(part, axis) ? 0 : -1};
+    const Ints numbers =
+        part->constant() ? ReadInts(*part->constant()).value_or(Ints{-1}) : Ints{GatherOfSize(part, axis) ? 0 : -1};
     for (int64_t index = 0; index < std::ssize(numbers); ++index, ++axis) {
       if (numbers[index] == -1) num_computed += part->constant() ? 2 : 1;
       if (numbers[index] == 0 && !copied && may_be_zero(axis)) copied = {piece, index, axis};
@@ -204,7 +207,8 @@ Outcome ReadSpareOutputs(Node& node, Rewriter& rw) {
 }  // namespace
 
 bool HidesTranspose(const Node& sum, const Target& target) {
-  return WouldFuseWithoutKernel(sum.input(0), target) && std::ranges::any_of(sum.output()->uses(), IsMatMul, &Use::node);
+  return WouldFuseWithoutKernel(sum.input(0), target) &&
+         std::ranges::any_of(sum.output()->uses(), IsMatMul, &Use::node);
 }
 
 void AvoidRuntimeFaults(Model& model, PassContext& context) {

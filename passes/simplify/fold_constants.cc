@@ -29,8 +29,8 @@ class Evaluator {
   std::optional<std::vector<TensorPtr>> Run(const Node& node, std::vector<TensorPtr> inputs) {
     std::optional<std::vector<TensorPtr>> outputs = Evaluate(node, inputs);
     const auto is_small = [](const TensorPtr& tensor) { return !tensor || tensor->num_elements() <= kMaxUnrounded; };
-    if (!outputs || outputs->size() != 1 || outputs->front()->dtype() != DType::kFloat16 || !is_small(outputs->front()) ||
-        !std::ranges::all_of(inputs, is_small)) {
+    if (!outputs || outputs->size() != 1 || outputs->front()->dtype() != DType::kFloat16 ||
+        !is_small(outputs->front()) || !std::ranges::all_of(inputs, is_small)) {
       return outputs;
     }
     bool any_rounded = false;
@@ -58,7 +58,8 @@ class Evaluator {
 // three Slices that share out one weight.
 class Group {
  public:
-  Group(const absl::flat_hash_set<const Node*>& too_large, Evaluator& evaluator) : too_large_(too_large), evaluator_(evaluator) {}
+  Group(const absl::flat_hash_set<const Node*>& too_large, Evaluator& evaluator)
+      : too_large_(too_large), evaluator_(evaluator) {}
 
   // Evaluates the node, and first those of its producers that were too large to fold alone.
   bool AddRoot(Node& node) {

@@ -1,10 +1,12 @@
 """Writes one attention block in many spellings, as ONNX text."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from harness import normal, save_model
+from models.case import Arrays
+from tests.e2e.harness import normal, save_model
 
 HEADS, SIZE = 4, 8
 WIDTH = HEADS * SIZE
@@ -58,7 +60,7 @@ class Block:
     merge: str = "0, 2, 1, 3"
     opset: int = 17
 
-    def save(self, folder):
+    def save(self, folder: Path) -> Path:
         key_width = self.key_heads * SIZE
         weights = {name: normal(WIDTH, key_width, seed=ord(name[1])) / 5 for name in ("wk", "wv")}
         weights |= {"wq": normal(WIDTH, WIDTH) / 5, "bq": normal(WIDTH), "head": normal(WIDTH, 6) / 5}
@@ -66,7 +68,7 @@ class Block:
         weights |= {f"i{n}": np.array(n) for n in range(4)} | {f"n{n}": np.array([n]) for n in range(9)}
         return save_model(folder, self._text(), weights)
 
-    def feed(self, batch, new, past=0, padding=slice(0)):
+    def feed(self, batch: int, new: int, past: int = 0, padding: slice = slice(0)) -> Arrays:
         """`padding` selects the masked tokens of the last row."""
         past = past if self.cache else 0
         mask = np.ones((batch, past + new), np.int64)
@@ -76,19 +78,19 @@ class Block:
             feed[name] = normal(batch, self.key_heads, past, SIZE, seed=ord(name[-1]))
         return feed
 
-    def _project(self, name, heads):
+    def _project(self, name: str, heads: int) -> str:
         bias = "qp = MatMul(x, wq) q = Add(qp, bq)" if name == "q" else f"{name} = MatMul(x, w{name})"
         rotation = ROTATIONS["none" if name == "v" else self.rotation].replace("X", name)
         return f"""{bias} {name}_shape = Constant<value_ints = [0, 0, {heads}, {SIZE}]>()
             {name}4 = Reshape({name}, {name}_shape) {name}h = Transpose<perm = [0, 2, 1, 3]>({name}4) {rotation}"""
 
-    def _extend(self, name):
+    def _extend(self, name: str) -> str:
         update = f"Concat<axis = 2>(past_{name}, {name}r)" if self.cache else f"Identity({name}r)"
         return f"""all_{name} = {update} {name}5 = Unsqueeze(all_{name}, n2) {name}_copies = Expand({name}5, copies)
             {name}_heads = Reshape({name}_copies, heads_shape)"""
 
-    def _text(self):
-        def cached(prefix, length):
+    def _text(self) -> str:
+        def cached(prefix: str, length: str) -> str:
             values = (f", float[B,{self.key_heads},{length},{SIZE}] {prefix}_{name}" for name in "kv")
             return "".join(values) if self.cache else ""
 

@@ -1,40 +1,26 @@
 """Constant folding against ONNX's backend node tests, and folded scales and shifts against ONNX Runtime."""
 
-import importlib
-import warnings
 from collections import defaultdict
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.case import node as node_tests
 
 from harness import assert_same_outputs, count_operators, normal, optimize, save_model
+from tests.e2e.backend_cases import backend_cases
 
-# The modules of onnx.backend.test.case.node for the operators that the evaluator has.
-MODULES = """
-abs acos acosh add and_ argmax argmin asin asinh atan atanh bitshift bitwiseand bitwisenot bitwiseor bitwisexor cast
-ceil celu clip compress concat constantofshape cos cosh cumsum depthtospace div einsum elu equal erf exp expand
-eyelike flatten floor gather gatherelements gathernd gelu gemm greater greater_or_equal hardsigmoid hardswish isinf
-isnan leakyrelu less less_or_equal log logsoftmax lpnormalization matmul max mean min mish mod mul neg nonzero not_
-onehot or_ pad pow prelu rangeop reciprocal reduce_log_sum reduce_log_sum_exp reducel1 reducel2 reducemax reducemean
-reducemin reduceprod reducesum reducesumsquare relu reshape round scatter scatterelements scatternd selu shape shrink
-sigmoid sign sin sinh size slice softmax softplus softsign spacetodepth split sqrt squeeze sub sum swish tan tanh
-thresholdedrelu tile topk transpose trilu unsqueeze where xor
+# The operators that the evaluator has.
+OPERATORS = """
+Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil
+Celu Clip Compress Concat ConstantOfShape Cos Cosh CumSum DepthToSpace Div Einsum Elu Equal Erf Exp Expand EyeLike
+Flatten Floor Gather GatherElements GatherND Gelu Gemm Greater GreaterOrEqual HardSigmoid HardSwish IsInf IsNaN
+LeakyRelu Less LessOrEqual Log LogSoftmax LpNormalization MatMul Max Mean Min Mish Mod Mul Neg NonZero Not OneHot Or Pad
+Pow PRelu Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd
+ReduceSum ReduceSumSquare Relu Reshape Round Scatter ScatterElements ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh
+Size Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tan Tanh ThresholdedRelu Tile TopK
+Transpose Trilu Unsqueeze Where Xor
 """
-
-
-def as_array(value):
-    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
-
-
-def backend_cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for module in MODULES.split():
-            importlib.import_module(f"{node_tests.__name__}.{module}")
-    return [case for case in node_tests._NodeTestCases if "_expanded" not in case.name]
 
 
 def with_constant_inputs(cases, opset):
@@ -45,7 +31,7 @@ def with_constant_inputs(cases, opset):
         whole.node.extend(graph.node)
         whole.output.extend(graph.output)
         for declared, value in zip(graph.input, case.data_sets[0][0], strict=True):
-            whole.initializer.append(numpy_helper.from_array(as_array(value), declared.name))
+            whole.initializer.append(numpy_helper.from_array(value, declared.name))
     return onnx.helper.make_model(whole, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=13)
 
 
@@ -60,7 +46,8 @@ def folded_outputs(model):
 def test_backend_node_tests_fold_to_their_expected_values(tmp_path):
     by_opset = defaultdict(list)
     for case in backend_cases():
-        by_opset[max(case.model.opset_import[0].version, 7)].append(case)
+        if "_expanded" not in case.name and case.model.graph.node[0].op_type in OPERATORS.split():
+            by_opset[max(case.model.opset_import[0].version, 7)].append(case)
     folded, left = [], []
     for opset, cases in by_opset.items():
         onnx.save(with_constant_inputs(cases, opset), tmp_path / "cases.onnx")
@@ -71,7 +58,7 @@ def test_backend_node_tests_fold_to_their_expected_values(tmp_path):
             (folded if set(names) <= set(constants) else left).append(case)
             for name, value in zip(names, case.data_sets[0][1], strict=True):
                 if name in constants:
-                    assert_same_array(as_array(constants[name]), as_array(value), case)
+                    assert_same_array(numpy_helper.to_array(constants[name]), value, case)
     print(f"{len(folded)} folded, {len(left)} left:", *sorted(case.name for case in left))
     assert {case.model.graph.node[0].op_type for case in left} <= {case.model.graph.node[0].op_type for case in folded}
     assert len(folded) > 0.8 * (len(folded) + len(left))

@@ -1,34 +1,24 @@
 """Inferred types and shapes against ONNX's backend node tests, and against ONNX Runtime on real kernels."""
 
 import json
-import warnings
 from collections import Counter, defaultdict
 
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from onnx.backend.test.case.node import collect_testcases
 
 from harness import NEWEST, optimize, ortopt, random_feed, save_model
+from tests.e2e.backend_cases import backend_cases
 from tests.soak.shapes import Sizes, with_all_values_as_outputs, wrong_shapes
 
 OLDEST_OPSET = 7
 
 
-def as_value(value):
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
-    return np.asarray(value) if np.isscalar(value) else value
-
-
 @pytest.fixture(scope="module")
 def cases_by_opsets():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = collect_testcases(None)
     groups = defaultdict(list)
-    for case in cases:
+    for case in backend_cases():
         opsets = {opset.domain: opset.version for opset in case.model.opset_import}
         if opsets.get("", OLDEST_OPSET) >= OLDEST_OPSET:
             groups[tuple(sorted(opsets.items()))].append(case)
@@ -42,7 +32,7 @@ def side_by_side(cases, opsets, symbolic):
         graph = onnx.compose.add_prefix_graph(case.model.graph, f"{case.name}/")
         whole.node.extend(graph.node)
         whole.initializer.extend(graph.initializer)
-        inputs, outputs = ([as_value(value) for value in side] for side in case.data_sets[0])
+        inputs, outputs = case.data_sets[0]
         for index, (declared, value) in enumerate(zip(graph.input, inputs, strict=True)):
             is_data = index == 0 and graph.node[0].op_type not in ("ConstantOfShape", "Range")
             if isinstance(value, np.ndarray) and value.ndim <= 1 and value.dtype.kind in "if" and not is_data:

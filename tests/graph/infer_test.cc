@@ -68,14 +68,6 @@ void CheckFactsOfY(const std::vector<Case>& cases) {
   }
 }
 
-std::vector<Facts> AllFacts(const Model& model) {
-  std::vector<Facts> facts;
-  ForEachNode(model.graph(), [&](const Node& node) {
-    for (const Value* output : node.outputs()) facts.push_back(output->facts());
-  });
-  return facts;
-}
-
 TEST_CASE("Sizes flow through integer tensors") {
   constexpr std::string_view kX = "float[A,B,6] x";
   CheckFactsOfY({

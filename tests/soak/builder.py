@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 Feed = dict[str, Any]
+Case = tuple[onnx.ModelProto, list[Feed]]
 
+CONTRIB = "com.microsoft"
 SYMBOLS = ("A", "B", "C")
 FLOATS = (np.float32,) * 8 + (np.float16, np.float64)
-INTEGERS = (np.int64,) * 4 + (np.int32, np.int32, np.int8, np.uint8, np.int16, np.uint32)
+INTEGERS = (np.int64,) * 4 + (np.int32, np.int32, np.int8, np.uint8, np.int16, np.uint16, np.uint32, np.uint64)
 MAX_ELEMENTS = 20_000
 MAX_MAGNITUDE = 300
 # These round nothing, so a comparison or a Floor of their result cannot flip when a rewrite rounds differently.
@@ -48,7 +51,7 @@ class Value:
 
     @property
     def rank(self) -> int:
-        return len(self.shape)
+        return self.arrays[0].ndim
 
     def is_fixed(self, axis: int) -> bool:
         return all(array.shape[axis : axis + 1 or None] == (self.shape[axis],) for array in self.arrays.values())
@@ -61,6 +64,17 @@ def open_bytes(model: onnx.ModelProto, optimize: bool = False) -> ort.InferenceS
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0)
+
+
+def is_tame(array: np.ndarray) -> bool:
+    return array.size <= MAX_ELEMENTS and array.ndim <= 6 and has_moderate_numbers(array)
+
+
+def has_moderate_numbers(array: np.ndarray) -> bool:
+    """Masks are allowed their huge negative ones."""
+    if array.dtype.kind != "f" or not array.size or abs(array).max() <= MAX_MAGNITUDE:
+        return True
+    return bool(np.all((np.abs(array) <= MAX_MAGNITUDE) | (array < -9000)))
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:
@@ -78,11 +92,22 @@ def declare(name: str, example: Any, shape: Sequence[int | str | None] | None = 
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), shape)
 
 
+@cache
+def _signature(op_type: str, opset: int) -> tuple[list[str], set[str]]:
+    """The names of the inputs and of the attributes."""
+    try:
+        schema = onnx.defs.get_schema(op_type, opset)
+    except onnx.defs.SchemaError as error:
+        raise RejectedError from error
+    return [parameter.name for parameter in schema.inputs], set(schema.attributes)
+
+
 class Builder:
     def __init__(self, seed: int) -> None:
         self.random = random.Random(seed)
         self.numpy = np.random.default_rng(seed)
-        self.opset = self.choose(11, 12, 13, 13, 14, 14, 15, 17, 17, 17, 18, 18, 19, 20, 21, 23)
+        self.opset = self.choose(11, 12, 13, 13, 14, 14, 15, 16, 17, 17, 17, 18, 18, 19, 20, 21, 22, 23, 24, 25)
+        self.ir_version = max(8, helper.find_min_ir_version_for([helper.make_opsetid("", self.opset)]))
         self.float = self.choose(*FLOATS)
         sizes = [self.random.sample((2, 3, 4, 5), 3), [1, 1, 1]]
         sizes += [[self.choose(*choices) for _ in SYMBOLS] for choices in ((1, 2, 6), (3, 4, 7), (0, 2, 3), (0, 0, 1))]
@@ -95,6 +120,8 @@ class Builder:
         self.pool: list[Value] = []  # The tensors that motifs may read.
         self.exported: list[Value] = []  # Values that must be outputs.
         self.values: dict[str, Value] = {}
+        self.hidden: list[onnx.ValueInfoProto] = []  # Values of types that numpy lacks.
+        self.domains: dict[str, int] = {}  # Those imported beside the standard and the local one.
 
     def choose(self, *options: Any) -> Any:
         return self.random.choice(options)
@@ -126,6 +153,10 @@ class Builder:
         value = Value(f"{prefix}{len(self.values)}", arrays, exact)
         self.values[value.name] = value
         return value
+
+    def hidden_value(self, dtype: int) -> str:
+        self.hidden.append(helper.make_tensor_value_info(f"h{len(self.hidden)}", dtype, None))
+        return self.hidden[-1].name
 
     def numbers(self, shape: Sequence[int], dtype: Any) -> np.ndarray:
         kind = np.dtype(dtype).kind
@@ -175,13 +206,9 @@ class Builder:
     def multi(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Value]:
         """A number among the inputs becomes a constant like its neighbour, and a list one of int64. So does an
         attribute that this opset takes as an input. An attribute that is None is left out."""
-        try:
-            schema = onnx.defs.get_schema(op_type, self.opset)
-        except onnx.defs.SchemaError as error:
-            raise RejectedError from error
-        operands, slots = list(inputs), [parameter.name for parameter in schema.inputs]
+        operands, (slots, attribute_names) = list(inputs), _signature(op_type, self.opset)
         attributes = {key: value for key, value in attributes.items() if value is not None}
-        for key in [key for key in attributes if key not in schema.attributes]:
+        for key in [key for key in attributes if key not in attribute_names]:
             self.require(key in slots)
             operands += [None] * (slots.index(key) + 1 - len(operands))
             operands[slots.index(key)] = attributes.pop(key)
@@ -194,19 +221,26 @@ class Builder:
             names.append(operand.name if operand else "")
         return self.add(helper.make_node(op_type, names, [], **attributes), count)
 
-    def add(self, node: onnx.NodeProto, count: int = 1) -> list[Value]:
-        read = [self.values[name] for name in dict.fromkeys(names_read(node))]
+    def contrib(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
+        self.domains[CONTRIB] = 1
+        return self.add(helper.make_node(op_type, [v.name for v in inputs], [], domain=CONTRIB, **attributes))[0]
+
+    def add(self, node: onnx.NodeProto, count: int = 1, after: Sequence[onnx.NodeProto] = ()) -> list[Value]:
+        """The nodes in `after` come first, and have hidden results."""
+        nodes = [*after, node]
+        names = dict.fromkeys(name for each in nodes for name in names_read(each) if name in self.values)
+        read = [self.values[name] for name in names]
         outputs = [self.new_value("v", {}) for _ in range(count)]
         node.output.extend(value.name for value in outputs)
         self.require(all(len(v.arrays[0]) for v in read if isinstance(v.arrays[0], list)))
         inputs = [declare(value.name, value.arrays[0]) for value in read]
-        graph = helper.make_graph([node], "node", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
+        graph = helper.make_graph(nodes, "node", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
         try:
             session = open_bytes(self.model_of(graph))
         except Exception as error:
             raise RejectedError from error
         self.keep_feeds(lambda feed: self._run(session, read, outputs, feed))
-        self.nodes.append(node)
+        self.nodes += nodes
         moves = node.op_type in EXACT_OPERATORS and all(value.exact for value in read)
         for value in outputs:
             if isinstance(value.arrays[0], np.ndarray):
@@ -225,12 +259,9 @@ class Builder:
             return False
         for value, result in zip(outputs, results, strict=True):
             value.arrays[feed] = result
-        tensors = [result for result in results if isinstance(result, np.ndarray)]
-        if any(v.arrays[feed].ndim != v.rank for v in outputs if isinstance(v.arrays[feed], np.ndarray)):
-            return False
-        # Masks are allowed their huge negative numbers.
-        tame = all(t.dtype.kind != "f" or np.all((np.abs(t) <= MAX_MAGNITUDE) | (t < -9000)) for t in tensors)
-        return tame and all(tensor.size <= MAX_ELEMENTS and tensor.ndim <= 6 for tensor in tensors)
+            if isinstance(result, np.ndarray) and not (result.ndim == value.rank and is_tame(result)):
+                return False
+        return True
 
     def attempt(self, motif: Callable[["Builder"], Value]) -> Value | None:
         lists: list[list[Any]] = [self.nodes, self.inputs, self.initializers, self.functions, self.pool, self.exported]
@@ -263,11 +294,12 @@ class Builder:
             self.nodes = outer
 
     def model_of(self, graph: onnx.GraphProto) -> onnx.ModelProto:
-        opsets = [helper.make_opsetid("", self.opset)] + [helper.make_opsetid("local", 1)] * bool(self.functions)
-        ir_version = max(8, helper.find_min_ir_version_for(opsets[:1]))
-        return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, functions=self.functions)
+        versions = {"": self.opset, "local": int(bool(self.functions)), **self.domains}
+        opsets = [helper.make_opsetid(domain, version) for domain, version in versions.items() if version]
+        return onnx.ModelProto(graph=graph, opset_import=opsets, ir_version=self.ir_version, functions=self.functions)
 
-    def finish(self, outputs: Sequence[Value]) -> tuple[onnx.ModelProto, list[Feed]]:
+    def finish(self, outputs: Sequence[Value]) -> Case:
         declared = [declare(value.name, value.arrays[0], [None] * value.rank) for value in dict.fromkeys(outputs)]
         model = self.model_of(helper.make_graph(self.nodes, "g", self.inputs, declared, self.initializers))
+        model.graph.value_info.extend(self.hidden)
         return model, [{v.name: self.values[v.name].arrays[feed] for v in self.inputs} for feed in self.feeds]

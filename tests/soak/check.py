@@ -6,22 +6,18 @@ python -m tests.soak.check [FOLDER...] tries ONNX's backend node tests, and each
 import argparse
 import json
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from onnx.backend.test.case.node import collect_testcases
 
 from models.runtime import RunError, Runtime
+from tests.e2e.backend_cases import backend_cases
 from tests.e2e.harness import NEWEST, OLDEST, ortopt
 
 
 def backend_models(folder: Path) -> Iterator[Path]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = collect_testcases(None)
-    for case in cases:
+    for case in backend_cases():
         assert case.model
         onnx.save(case.model, folder / f"{case.name}.onnx")
         yield folder / f"{case.name}.onnx"

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
-from tests.soak.builder import Builder, Feed, Value, names_read
+from tests.soak.builder import Builder, Case, Feed, Value, declare, names_read
+from tests.soak.mutate import mutated_block
 from tests.soak.network_motifs import NETWORK_MOTIFS
+from tests.soak.operator_motifs import OPERATOR_MOTIFS
 from tests.soak.tensor_motifs import TENSOR_MOTIFS, binary, formula, unary
 
 
@@ -74,8 +76,7 @@ def scan(g: Builder) -> Value:
     g.require(not any(node.op_type in ("Div", "Mod") for node in body.node))  # A later divisor could be 0.
     axes = g.choose(None, [g.axis(x.rank)])
     outputs = g.multi("Scan", 2, initial, x, body=body, num_scan_inputs=1, scan_output_axes=axes)
-    # If nothing reads a scanned output, ONNX Runtime up to 1.18 can spoil other values, in the source too.
-    return g.op("Add", outputs[0], g.op("ReduceMax", outputs[1], keepdims=0)) if g.chance(0.5) else outputs[1]
+    return g.op("Add", outputs[0], g.op("ReduceMax", outputs[1], keepdims=0)) if g.chance(0.3) else g.choose(*outputs)
 
 
 def call(g: Builder) -> Value:
@@ -91,7 +92,10 @@ def call(g: Builder) -> Value:
     return x
 
 
-MOTIFS: tuple[Callable[[Builder], Value], ...] = (*TENSOR_MOTIFS, *NETWORK_MOTIFS, branch, branch, loop, scan, call)
+MOTIFS: tuple[Callable[[Builder], Value], ...] = (
+    *[*TENSOR_MOTIFS, *NETWORK_MOTIFS, *OPERATOR_MOTIFS],
+    *[branch, branch, loop, scan, call],
+)
 
 
 def prune(model: onnx.ModelProto) -> None:
@@ -101,10 +105,11 @@ def prune(model: onnx.ModelProto) -> None:
         if needed.intersection(node.output):
             needed.update(names_read(node))
             kept.append(node)
-    called = "".join(onnx.printer.to_text(node) for node in kept)
+    called = "".join(onnx.printer.to_text(node) for node in kept) if model.functions else ""
     for field, items in (
         (model.functions, [function for function in model.functions if f"local.{function.name} " in called]),
         (graph.node, kept[::-1]),
+        (graph.value_info, [value for value in graph.value_info if value.name in needed]),
         (graph.input, [value for value in graph.input if value.name in needed]),
         (graph.initializer, [tensor for tensor in graph.initializer if tensor.name in needed]),
     ):
@@ -113,11 +118,32 @@ def prune(model: onnx.ModelProto) -> None:
 
 
 def feeds_for(model: onnx.ModelProto, feeds: list[Feed]) -> list[Feed]:
-    return [{value.name: feed[value.name] for value in model.graph.input} for feed in feeds]
+    return [{value.name: feed[value.name] for value in model.graph.input if value.name in feed} for feed in feeds]
 
 
-def generate(seed: int) -> tuple[onnx.ModelProto, list[Feed]]:
+def _fix_sizes(g: Builder, model: onnx.ModelProto, feeds: list[Feed]) -> list[Feed]:
+    """Gives the inputs the sizes of one feed, and makes constants of none, some or all."""
+    feed, share = dict(g.choose(feeds[0], *feeds)), g.choose(0, 0.5, 1, 1)
+    del model.graph.input[:]
+    for name, array in list(feed.items()):
+        if g.chance(share):
+            model.graph.initializer.append(numpy_helper.from_array(feed.pop(name), name))
+        else:
+            model.graph.input.append(declare(name, array, array.shape))
+    return [feed]
+
+
+def _give_default(g: Builder, model: onnx.ModelProto, feeds: list[Feed]) -> list[Feed]:
+    """Gives an input the first feed's value as its default."""
+    name = g.choose(*feeds[0])
+    model.graph.initializer.append(numpy_helper.from_array(feeds[0][name], name))
+    return [{key: array for key, array in feeds[0].items() if key != name}, *feeds[1:]]
+
+
+def generate(seed: int) -> Case:
     g = Builder(seed)
+    if g.chance(0.04):
+        return mutated_block(g.random)
     results: list[Value] = []
     wanted = g.choose(1, 2, 3, 4, 6, 8)
     while len(results) < wanted:
@@ -130,4 +156,7 @@ def generate(seed: int) -> tuple[onnx.ModelProto, list[Feed]]:
     outputs += g.exported + [value for value in g.pool if value.name in computed and g.chance(0.03)]
     model, feeds = g.finish(outputs)
     prune(model)
-    return model, feeds_for(model, feeds)
+    feeds = feeds_for(model, feeds)
+    if model.graph.input and g.chance(0.2):
+        feeds = g.choose(_fix_sizes, _fix_sizes, _fix_sizes, _give_default)(g, model, feeds)
+    return model, feeds

@@ -164,7 +164,7 @@ def activation(g: Builder) -> Value:
 
 
 def norm(g: Builder) -> Value:
-    x = rows(g)
+    x = rows(g, g.choose(range(2, 5), range(3, 4)))
     if g.chance(0.4):
         x = total(g, x, g.usually(unary(g, x), partner(g, x)), *[g.weight(x.shape[-1:], x.dtype)] * g.choose(0, 1))
     narrow = x.dtype == np.float16 and g.chance(0.7)
@@ -178,7 +178,10 @@ def norm(g: Builder) -> Value:
     )
     if g.opset >= 17 and g.chance(0.3):
         parameters = [g.weight(x.shape[axes[0] :], x.dtype) for _ in range(g.choose(1, 2))]
-        y = g.op("LayerNormalization", x, *parameters, axis=axes[0], epsilon=g.choose(None, 0.1))
+        results = g.multi(
+            "LayerNormalization", g.usually(1, 2, 3), x, *parameters, axis=axes[0], epsilon=g.choose(None, 0.1)
+        )
+        y = g.usually(results[0], results[-1])
     else:
         centered = g.op("Sub", x, g.op("ReduceMean", x, axes=g.usually(axes, [0]))) if g.chance(0.6) else x
         squares = g.op("Pow", centered, g.usually(2, 4)) if g.chance(0.6) else g.op("Mul", centered, centered)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+FIRST_NOT_IN_NUMPY = onnx.TensorProto.BFLOAT16
 FUNCTIONS = {"min": min, "max": max, "floordiv": lambda a, b: a // b, "broadcast": lambda a, b: b if a == 1 else a}
 
 
@@ -50,13 +51,13 @@ class Sizes:
 
 
 def with_all_values_as_outputs(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that returns every value of its main graph, and tells the runtime nothing about them."""
+    """A copy that returns the main graph's values, if numpy has their types, and declares nothing about them."""
     exposed = onnx.ModelProto()
     exposed.CopyFrom(model)
     del exposed.graph.value_info[:], exposed.graph.output[:]
-    exposed.graph.output.extend(
-        onnx.ValueInfoProto(name=name) for node in model.graph.node for name in node.output if name
-    )
+    hidden = {value.name for value in model.graph.value_info if value.type.tensor_type.elem_type >= FIRST_NOT_IN_NUMPY}
+    names = (name for node in model.graph.node for name in node.output if name and name not in hidden)
+    exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     return exposed
 
 

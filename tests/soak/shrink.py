@@ -2,16 +2,16 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 import onnx
 
 from models.runtime import RunError
-from tests.soak.builder import Feed, declare
+from tests.soak.builder import Case, Feed, declare
 from tests.soak.generate import feeds_for, prune
-from tests.soak.oracle import Checker, FindingError, UnfitError
-
-Case = tuple[onnx.ModelProto, list[Feed]]
+from tests.soak.oracle import Checker
 
 
 def _pruned(model: onnx.ModelProto, feeds: list[Feed]) -> Case:
@@ -24,6 +24,7 @@ def _shape_over_feeds(model: onnx.ModelProto, feeds: list[Feed], arrays: list[np
     names = {
         tuple(feed[value.name].shape[axis] for feed in feeds): dim.dim_param
         for value in model.graph.input
+        if all(value.name in feed for feed in feeds)
         for axis, dim in enumerate(value.type.tensor_type.shape.dim)
         if dim.dim_param
     }
@@ -59,12 +60,11 @@ def _candidates(checker: Checker, model: onnx.ModelProto, feeds: list[Feed]) -> 
 
 
 def shrink(checker: Checker, case: Case, arguments: list[str], kind: str) -> Case:
-    for candidate in _candidates(checker, *case):
-        try:
-            checker.check(*candidate, arguments)
-        except FindingError as finding:
-            if finding.kind == kind:
-                return shrink(checker, candidate, arguments, kind)
-        except (RunError, UnfitError):
-            continue
+    candidates = _candidates(checker, *case)
+    checker.save([])
+    with suppress(RunError):
+        while batch := list(islice(candidates, 16)):
+            for candidate, verdict in zip(batch, checker.check_all(batch, arguments), strict=True):
+                if verdict.kind == kind:
+                    return shrink(checker, candidate, arguments, kind)
     return case

@@ -375,6 +375,46 @@ def quantized(g: Builder) -> Value:
     return x
 
 
+def positions(g: Builder) -> Value:
+    """Takes each position of an axis by itself, and reshapes it."""
+    x = g.tensor(ranks=range(1, 6))
+    axis = g.axis(x.rank)
+    count = x.shape[axis]
+    g.require(x.is_fixed(axis) and 1 < count < 5)
+    indices = g.random.sample(range(count), g.usually(count, count - 1))
+    target = g.choose([-1], [-1, 1], [1, -1], [0, -1], [0, 1, -1], None)
+    with g.private():
+        taken = [g.op("Gather", x, g.constant(index - g.usually(0, count)), axis=axis) for index in indices]
+        shaped = [g.op("Reshape", part, target) if target else g.op("Unsqueeze", part, axes=[0]) for part in taken]
+    g.exported += g.usually([], taken[:1])
+    return g.op("Concat", *shaped, axis=-1)
+
+
+def table_product(g: Builder) -> Value:
+    dtype = g.choose(g.float, g.float, np.int64)
+    table = g.weight([g.choose(3, 7) for _ in range(g.choose(2, 2, 3))], dtype)
+    axis, end = g.usually(g.choose(0, -2), -1), size(g, g.tensor(ranks=range(1, 6)), 0)
+    with g.private():
+        if g.chance(0.5):
+            rows = g.op("Gather", table, g.op("Mod", end, [3]), axis=axis)
+        else:
+            rows = g.op("Slice", table, [0], end, g.usually([axis], None))
+    return g.op("MatMul", rows, g.weight([rows.shape[-1], g.usually(2, 20)], dtype))
+
+
+def encoders(g: Builder) -> Value:
+    x, given = g.op("Cast", g.tensor("iu"), to=7), "int64"
+    labels: dict[str, list[Any]] = {"int64": [-1, 0, 1, 2], "float": [-0.0, 0.5, 1.0], "string": ["_Unused", "a", "b"]}
+    g.domains["ai.onnx.ml"] = 2
+    with g.private():
+        for kind in (g.choose(*labels), g.choose("int64", "float")):
+            keys = g.random.sample(labels[given], 2) + g.usually([], labels[given][:2])
+            table = {f"keys_{given}s": keys, f"values_{kind}s": [g.choose(*labels[kind]) for _ in keys]}
+            table |= {f"default_{kind}": g.choose(*labels[kind])} if g.chance(0.5) else {}
+            x, given = g.add(helper.make_node("LabelEncoder", [x.name], [], domain="ai.onnx.ml", **table))[0], kind
+    return g.op("Identity", x)
+
+
 def twin(g: Builder) -> Value:
     """Repeats an earlier node, perhaps with its operands swapped."""
     g.require(g.nodes)
@@ -382,7 +422,7 @@ def twin(g: Builder) -> Value:
     g.require(
         node.op_type not in ("If", "Loop", "Scan", "Constant", "Div", "Mod", "Pad", "Slice") and len(node.output) == 1
     )
-    g.require(g.values[node.output[0]] in g.pool)
+    g.require(g.values.get(node.output[0]) in g.pool)
     copy = helper.make_node(node.op_type, g.usually(list(node.input), node.input[::-1]), [], domain=node.domain)
     copy.attribute.extend(node.attribute)
     return g.add(copy)[0]
@@ -398,5 +438,5 @@ def constant_tensor(g: Builder) -> Value:
 TENSOR_MOTIFS = (
     *[binary, moves, there_and_back, cut, reshape, casts] * 2,
     *[unary, clamps, select, reduce, softmax, move, expand, gather, concat, parts, pad, from_sizes, twin],
-    *[constant_tensor, integer_chain, filled, index_rows, quantized],
+    *[constant_tensor, integer_chain, filled, index_rows, quantized, positions, table_product, encoders],
 )

@@ -26,7 +26,15 @@ T ValueOrFail(absl::StatusOr<T> result) {
 
 TestRun Try(std::span<const Step> steps, std::string_view text, std::string_view target, std::string_view provider) {
   TestRun run{ParseModel(text)};
-  const auto results = RunSteps(*run.model, steps, ValueOrFail(Target::Resolve(target, provider, *run.model)));
+  // Validation after a pass visits only what is stale, and must leave nothing for a full one to find.
+  RunHooks hooks;
+  hooks.after = [&](const PassResult& pass) {
+    const std::vector<Facts> incremental = AllFacts(*run.model);
+    const absl::Status status = Audit(*run.model);
+    if (status.ok() && incremental != AllFacts(*run.model)) FAIL("facts are out of date after " << pass.name);
+    return status;
+  };
+  const auto results = RunSteps(*run.model, steps, ValueOrFail(Target::Resolve(target, provider, *run.model)), hooks);
   run.status = results.status();
   if (!results.ok()) return run;
   for (const PassResult& result : *results) {
@@ -166,6 +174,14 @@ TestRun RunRules(std::span<const Rule> rules, std::string_view text, std::string
   pass.run = [&](Model& model, const OptionValues&, PassContext& context) { return ApplyRules(model, rules, context); };
   const Step step{std::make_shared<PassInfo>(std::move(pass))};
   return Succeeded(Try({&step, 1}, text, target, provider));
+}
+
+std::vector<Facts> AllFacts(const Model& model) {
+  std::vector<Facts> facts;
+  ForEachNode(model.graph(), [&](const Node& node) {
+    for (const Value* output : node.outputs()) facts.push_back(output ? output->facts() : Facts());
+  });
+  return facts;
 }
 
 int CountOps(const Model& model, std::string_view op_name) {

@@ -38,6 +38,9 @@ TestRun TryPass(std::string_view passes, std::string_view text, std::string_view
 TestRun RunRules(std::span<const Rule> rules, std::string_view text, std::string_view target = "ort",
                  std::string_view provider = "");
 
+// Of each node's outputs, subgraphs included.
+std::vector<Facts> AllFacts(const Model& model);
+
 // By qualified name, subgraphs included.
 int CountOps(const Model& model, std::string_view op_name);
 
