@@ -67,7 +67,7 @@ fuzz: build/address/build.ninja $(TEST_ENV)
 
 sanitize: build/address/build.ninja build/thread/build.ninja $(TEST_ENV) $(ORT116_ENV)
 	.deps/bin/cmake --build build/address --parallel $(JOBS) --target ortopt_tests
-	build/address/bin/ortopt_tests
+	VIRTUAL_ENV=.venv build/address/bin/ortopt_tests
 	.deps/bin/cmake --build build/thread --parallel $(JOBS) --target ortopt
 	ORTOPT_BINARY=build/thread/bin/ortopt .venv/bin/python -m pytest tests/e2e/test_threads.py
 

@@ -78,7 +78,8 @@ std::optional<Signature> ParseContribSignature(std::string_view name) {
   for (const std::string_view word : Words(row->attributes)) {
     auto [attribute, value] = Pair(absl::StrSplit(word, '='));
     const bool required = absl::ConsumeSuffix(&attribute, "!");
-    signature.attributes.push_back({std::string(attribute), required, ParseDefault(value)});
+    const AttributeValue default_value = ParseDefault(value);
+    signature.attributes.push_back({std::string(attribute), required, default_value, default_value.index()});
   }
   return signature;
 }

@@ -100,7 +100,7 @@ class Node {
   // "Add node 'name'", by its first output if it has no name.
   std::string Describe() const;
 
-  // Whether the operator table knows the operator and each attribute, with no reference among them.
+  // Whether the operator table knows the operator and each attribute: given once, in its type, and no reference.
   bool known() const { return known_; }
   // Known and without a defect. No rule touches any other node.
   bool understood() const { return known_ && !defective; }

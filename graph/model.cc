@@ -84,4 +84,15 @@ const Op& Model::FindOp(std::string_view name) {
   return dot == std::string_view::npos ? FindOp("", name) : FindOp(name.substr(0, dot), name.substr(dot + 1));
 }
 
+const Function* Model::FindFunction(const Op& op) {
+  if (std::exchange(num_indexed_functions_, functions.size()) != functions.size()) {
+    functions_by_op_.clear();
+    for (size_t i = 0; i < functions.size(); ++i) {
+      functions_by_op_[&FindOp(functions[i].domain, functions[i].name, functions[i].overload)] = i;
+    }
+  }
+  const auto found = functions_by_op_.find(&op);
+  return found == functions_by_op_.end() ? nullptr : &functions[found->second];
+}
+
 }  // namespace ortopt

@@ -60,6 +60,8 @@ class Model {
   const Op& FindOp(std::string_view domain, std::string_view type, std::string_view overload = "");
   // By qualified name: "Add", "com.microsoft.Gelu".
   const Op& FindOp(std::string_view name);
+  // The local function that has the operator's name, or null. Of several, the last counts.
+  const Function* FindFunction(const Op& op);
 
   // Ids are below these.
   int num_value_ids() const { return num_value_ids_; }
@@ -96,6 +98,9 @@ class Model {
   std::vector<OpsetImport> opsets_;
   std::deque<Op> ops_;
   absl::flat_hash_map<std::string, const Op*> ops_by_key_;
+  // Made again when the number of functions changes: they are only added on reading, and only removed later.
+  absl::flat_hash_map<const Op*, size_t> functions_by_op_;
+  size_t num_indexed_functions_ = 0;
   // Nodes lie side by side, and so do values, so that a walk over a large graph does not wait for memory.
   std::pmr::monotonic_buffer_resource node_memory_;
   std::pmr::monotonic_buffer_resource value_memory_;

@@ -185,7 +185,9 @@ void Node::AttributesChanged() {
   });
   for (Graph* subgraph : Subgraphs()) subgraph->owner_ = this;
   known_ = op_->signature && std::ranges::all_of(attributes_, [&](const Attribute& attribute) {
-             return op_->signature->FindAttribute(attribute.name) &&
+             const Signature::AttributeSpec* spec = op_->signature->FindAttribute(attribute.name);
+             const bool repeated = FindAttribute(attribute.name) != &attribute.value;
+             return spec && spec->Accepts(attribute.value) && !repeated &&
                     !std::holds_alternative<AttributeReference>(attribute.value);
            });
 }

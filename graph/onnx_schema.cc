@@ -99,12 +99,21 @@ AttributeValue ConvertAttribute(const onnx::AttributeProto& value) {
   }
 }
 
+AttributeValue EmptyValue(onnx::AttributeProto::AttributeType type) {
+  if (type == onnx::AttributeProto::TENSOR) return TensorPtr();
+  if (type == onnx::AttributeProto::GRAPH) return static_cast<Graph*>(nullptr);
+  onnx::AttributeProto empty;
+  empty.set_type(type);
+  return ConvertAttribute(empty);
+}
+
 Signature Convert(const onnx::OpSchema& schema) {
   Signature signature{.since_version = schema.since_version()};
   signature.inputs = ConvertParameters(schema.inputs(), signature.type_variables);
   signature.outputs = ConvertParameters(schema.outputs(), signature.type_variables);
   for (const auto& [name, attribute] : schema.attributes()) {
-    signature.attributes.push_back({name, attribute.required, ConvertAttribute(attribute.default_value)});
+    signature.attributes.push_back(
+        {name, attribute.required, ConvertAttribute(attribute.default_value), EmptyValue(attribute.type).index()});
   }
   std::ranges::sort(signature.attributes, {}, &Signature::AttributeSpec::name);
   return signature;

@@ -35,6 +35,11 @@ struct Signature {
     std::string name;
     bool required = false;
     AttributeValue default_value;  // monostate if there is none.
+    size_t type = 0;               // Which of AttributeValue's types it takes; 0 if that is not known.
+
+    bool Accepts(const AttributeValue& value) const {
+      return value.index() != 0 && (type == 0 || value.index() == type);
+    }
   };
 
   int since_version = 1;

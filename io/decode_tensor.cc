@@ -88,8 +88,10 @@ class TensorDecoder {
     if (dtype_ == DType::kString) return DecodeStrings(*count);
     expected_bytes_ = (*count * BitWidth(dtype_) + 7) / 8;
     if (proto_.data_location() == onnx::TensorProto::EXTERNAL) return DecodeExternal();
-    if (const WireField* payload = FindPayload()) return DecodePayload(*payload);
-    return DecodeHeld();
+    const WireField* payload = FindPayload();
+    if (payload && HasSecondData())
+      return absl::InvalidArgumentError("its data is given twice. Export the model again");
+    return payload ? DecodePayload(*payload) : DecodeHeld();
   }
 
  private:
@@ -110,6 +112,12 @@ class TensorDecoder {
       }
     }
     return nullptr;
+  }
+
+  // Protobuf merges the messages of a field that is repeated, and the scanner has seen each alone.
+  bool HasSecondData() const {
+    return std::ranges::count(proto_.external_data(), kPayloadKey, &onnx::StringStringEntryProto::key) > 1 ||
+           proto_.has_raw_data() || !PackTypedField(proto_, dtype_).empty();
   }
 
   absl::StatusOr<TensorPtr> DecodeStrings(int64_t count) {

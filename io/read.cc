@@ -21,6 +21,28 @@ using google::protobuf::Arena;
 
 // Before this version a model imported no opsets.
 constexpr int64_t kFirstIrWithOpsets = 3;
+// Enough for the deepest subgraph. ONNX's text parser recurses at each bracket, with no limit of its own.
+constexpr int64_t kMaxBracketDepth = 40;
+
+// Of round and curly brackets outside strings and comments.
+int64_t BracketDepth(std::string_view text) {
+  int64_t depth = 0, deepest = 0;
+  char closer = 0;  // What ends the string or comment, if in one.
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (closer) {
+      if (closer == '"' && c == '\\') ++i;
+      if (c == closer) closer = 0;
+    } else if (c == '"' || c == '#') {
+      closer = c == '#' ? '\n' : c;
+    } else if (c == '(' || c == '{') {
+      deepest = std::max(deepest, ++depth);
+    } else if (c == ')' || c == '}') {
+      --depth;
+    }
+  }
+  return deepest;
+}
 
 // Exporters write the fields in order, so a model opens with the tag of ir_version.
 bool OpensLikeModel(const Tensor& file) {
@@ -44,7 +66,7 @@ absl::Status Diagnose(const std::string& name, const Tensor& file, const absl::S
 absl::Status DamageIn(const Tensor& file) {
   // Protobuf gives no reason. A scan that skips no small message may find it.
   ABSL_RETURN_IF_ERROR(FindLocations(file).status());
-  return absl::DataLossError("its structure is damaged");
+  return absl::DataLossError("its structure is damaged, or its types are nested too deep for protobuf");
 }
 
 // An error means that the file is no model at all. What is wrong with one that is goes into `faults`.
@@ -143,6 +165,10 @@ absl::StatusOr<NamedTensor> ReadTensorFile(const std::filesystem::path& path) {
 }
 
 absl::StatusOr<std::unique_ptr<Model>> ParseModelText(std::string_view text) {
+  if (BracketDepth(text) > kMaxBracketDepth) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the model text nests brackets more than ", kMaxBracketDepth, " deep"));
+  }
   Arena arena;
   auto& proto = *Arena::Create<onnx::ModelProto>(&arena);
   try {

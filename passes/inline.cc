@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -18,6 +17,7 @@ namespace {
 
 constexpr int kMaxCallDepth = 100;
 constexpr int64_t kMaxInlinedNodes = 1'000'000;
+constexpr int64_t kMaxInlinedBytes = 512 << 20;
 // Protobuf parsers stop at 100 nested messages. Each subgraph takes three, and a declared shape needs a few more.
 constexpr int kMaxNesting = 30;
 
@@ -174,25 +174,39 @@ absl::Status CannotInline(const Node& call, const absl::Status& cause) {
   return absl::FailedPreconditionError(absl::StrCat("cannot inline ", call.Describe(), ": ", cause.message()));
 }
 
-class FunctionIndex {
- public:
-  explicit FunctionIndex(const Model& model) {
-    for (const Function& f : model.functions) functions_[Key(CanonicalDomain(f.domain), f.name, f.overload)] = &f;
+int64_t ListBytes(const Attributes& attributes) {
+  int64_t bytes = 0;
+  for (const Attribute& attribute : attributes) {
+    bytes += std::ssize(attribute.name);
+    if (const auto* text = std::get_if<std::string>(&attribute.value)) bytes += std::ssize(*text);
+    if (const auto* ints = std::get_if<Ints>(&attribute.value)) bytes += 8 * std::ssize(*ints);
+    if (const auto* floats = std::get_if<std::vector<float>>(&attribute.value)) bytes += 4 * std::ssize(*floats);
+    if (const auto* texts = std::get_if<std::vector<std::string>>(&attribute.value)) {
+      for (const std::string& text : *texts) bytes += std::ssize(text) + 1;
+    }
   }
-  const Function* Callee(const Node& node) const {
-    const auto found = functions_.find(Key(node.op().domain, node.op().type, node.op().overload));
-    return found == functions_.end() ? nullptr : found->second;
-  }
+  return bytes;
+}
 
- private:
-  using Key = std::tuple<std::string_view, std::string_view, std::string_view>;
-  absl::flat_hash_map<Key, const Function*> functions_;
-};
+// At most what the names, operands and attributes of the body's copy take. Tensors are shared, not copied.
+int64_t CopiedBytes(const Node& call, const Function& function) {
+  const int64_t prefix = std::ssize(call.name.empty() ? function.name : call.name);
+  const int64_t passed = ListBytes(call.attributes()) + ListBytes(function.attributes);
+  int64_t bytes = 0;
+  ForEachNode(*function.body, [&](const Node& node) {
+    bytes += prefix + std::ssize(node.name) + 8 * std::ssize(node.inputs()) + ListBytes(node.attributes());
+    for (const Value* output : node.outputs()) bytes += output ? prefix + std::ssize(output->name) : 8;
+    for (const Attribute& attribute : node.attributes()) {
+      bytes += std::holds_alternative<AttributeReference>(attribute.value) ? passed : 0;
+    }
+  });
+  return bytes;
+}
 
 class Inliner {
  public:
   Inliner(Model& model, absl::FunctionRef<bool(const Function&)> wanted)
-      : model_(model), index_(model), wanted_(wanted), first_node_id_(model.num_node_ids()) {}
+      : model_(model), wanted_(wanted), first_node_id_(model.num_node_ids()) {}
 
   void InlineIn(Graph& graph, int nesting) {
     for (Node* node = graph.sink().next(); !node->is_sink();) {
@@ -216,7 +230,7 @@ class Inliner {
   };
 
   const Function* WantedCallee(const Node& node) const {
-    const Function* function = index_.Callee(node);
+    const Function* function = model_.FindFunction(node.op());
     return function && wanted_(*function) ? function : nullptr;
   }
 
@@ -249,7 +263,7 @@ class Inliner {
     return extents_[&function] = extent;
   }
 
-  absl::Status CheckLimits(const Function& function, int nesting) {
+  absl::Status CheckLimits(const Node& call, const Function& function, int nesting) {
     ABSL_ASSIGN_OR_RETURN(const Extent extent, Measure(function, 0));
     if (model_.num_node_ids() - first_node_id_ + extent.nodes > kMaxInlinedNodes) {
       return absl::OutOfRangeError(absl::StrCat("functions would expand to over ", kMaxInlinedNodes, " nodes"));
@@ -257,11 +271,14 @@ class Inliner {
     if (nesting + extent.nesting > kMaxNesting) {
       return absl::OutOfRangeError(absl::StrCat("subgraphs would nest over ", kMaxNesting, " deep"));
     }
+    if (copied_bytes_ > kMaxInlinedBytes || (copied_bytes_ += CopiedBytes(call, function)) > kMaxInlinedBytes) {
+      return absl::OutOfRangeError(absl::StrCat("functions would expand to over ", kMaxInlinedBytes >> 20, " MiB"));
+    }
     return absl::OkStatus();
   }
 
   bool Inline(Node& call, const Function& function, int nesting) {
-    absl::Status status = CheckLimits(function, nesting);
+    absl::Status status = CheckLimits(call, function, nesting);
     status = status.ok() ? InlineCall(call, function) : CannotInline(call, status);
     if (!status.ok()) result.failures.push_back(status);
     result.count += status.ok();
@@ -269,9 +286,9 @@ class Inliner {
   }
 
   Model& model_;
-  FunctionIndex index_;
   absl::FunctionRef<bool(const Function&)> wanted_;
   int first_node_id_;
+  int64_t copied_bytes_ = 0;
   absl::flat_hash_map<const Function*, absl::StatusOr<Extent>> extents_;
 };
 
@@ -335,13 +352,12 @@ InlinedCalls InlineFunctions(Model& model, absl::FunctionRef<bool(const Function
 
 int RemoveUnusedFunctions(Model& model) {
   if (model.functions.empty()) return 0;
-  const FunctionIndex index(model);
   absl::flat_hash_set<const Graph*> called_bodies;
   for (std::vector<const Graph*> pending = {&model.graph()}; !pending.empty();) {
     const Graph* graph = pending.back();
     pending.pop_back();
     ForEachNode(*graph, [&](const Node& node) {
-      const Function* function = index.Callee(node);
+      const Function* function = model.FindFunction(node.op());
       if (!function || !called_bodies.insert(function->body).second) return;
       for (const Graph* reached : GraphsOf(*function)) pending.push_back(reached);
     });

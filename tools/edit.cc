@@ -28,22 +28,19 @@ absl::Status CannotSee(std::string_view reader, const Value& value) {
   return Refuse(reader, " cannot read ", Describe(value), ", which is computed later or in another graph");
 }
 
-// Refuses a name that the operator lacks, and takes integers for floats where the default shows that those are meant.
+// Refuses a name that the operator lacks, and takes integers for floats where those are meant.
 absl::Status FitAttribute(const Op& op, Attribute& attribute) {
   if (!op.signature) return absl::OkStatus();
   const Signature::AttributeSpec* spec = op.signature->FindAttribute(attribute.name);
   if (!spec) return Refuse(op.name, " has no attribute '", attribute.name, "' at this model's opset");
-  const AttributeValue& usual = spec->default_value;
-  if (const auto* one = std::get_if<int64_t>(&attribute.value); one && std::holds_alternative<float>(usual)) {
+  if (const auto* one = std::get_if<int64_t>(&attribute.value); one && spec->type == AttributeValue(0.0F).index()) {
     attribute.value = static_cast<float>(*one);
   }
   const auto* many = std::get_if<Ints>(&attribute.value);
-  if (many && std::holds_alternative<std::vector<float>>(usual)) {
+  if (many && spec->type == AttributeValue(std::vector<float>()).index()) {
     attribute.value = std::vector<float>(many->begin(), many->end());
   }
-  if (std::holds_alternative<std::monostate>(usual) || usual.index() == attribute.value.index()) {
-    return absl::OkStatus();
-  }
+  if (spec->Accepts(attribute.value)) return absl::OkStatus();
   return Refuse("the attribute '", attribute.name, "' of ", op.name, " has another type");
 }
 

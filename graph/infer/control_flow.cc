@@ -225,20 +225,6 @@ void InferScan(Inference& ctx) {
   }
 }
 
-const Function* FindFunction(Inference& ctx) {
-  const Op& op = ctx.node.op();
-  const std::vector<Function>& functions = ctx.node.graph().model().functions;
-  const auto is_callee = [&](const Function& function) {
-    return function.name == op.type && function.domain == op.domain && function.overload == op.overload;
-  };
-  if (functions.empty() || op.signature) return nullptr;
-  size_t& index = ctx.state.function_by_op[op.id];
-  if (index >= functions.size() || !is_callee(functions[index])) {
-    index = std::ranges::find_if(functions, is_callee) - functions.begin();
-  }
-  return index < functions.size() ? &functions[index] : nullptr;
-}
-
 // The body's operators are read at the model's opsets, so it must not import others.
 bool SharesOpsets(const Function& function) {
   return std::ranges::all_of(function.opsets, [&](const OpsetImport& import) {
@@ -268,7 +254,8 @@ void InferCall(Inference& ctx, Graph& body) {
 
 void InferUnknownOperator(Inference& ctx) {
   if (!ctx.node.Subgraphs().empty()) InferOpaqueSubgraphs(ctx);
-  const Function* function = FindFunction(ctx);
+  const Op& op = ctx.node.op();
+  const Function* function = op.signature ? nullptr : ctx.node.graph().model().FindFunction(op);
   if (function && function->body && SharesOpsets(*function)) InferCall(ctx, *function->body);
 }
 

@@ -195,6 +195,8 @@ void InferSplit(Inference& ctx) {
 
 // The specification ignores keepdims beside `split`, and ONNX Runtime does not.
 void InferSplitToSequence(Inference& ctx) {
+  // ONNX's rule would divide by it.
+  if (ctx.shape(1, 0, 0) && ctx.Scalar(1) == Dim(0)) return ctx.FailShape("the size of its parts is 0");
   InferWithOnnx(ctx);
   if (ctx.has(1) && ctx.Int("keepdims", 1) == 0) ctx.out().container = WithoutShapes(ctx.out().container);
 }

@@ -40,8 +40,7 @@ struct InferenceState {
 
   int loop_depth = 0;
   std::vector<const Graph*> call_stack;
-  int64_t call_budget = 0;                          // The nodes of function bodies that may still be visited.
-  absl::flat_hash_map<int, size_t> function_by_op;  // Where each operator's function was last found.
+  int64_t call_budget = 0;  // The nodes of function bodies that may still be visited.
 };
 
 InferenceState& StateOf(Model& model);

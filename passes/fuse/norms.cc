@@ -14,6 +14,10 @@ namespace ortopt {
 namespace {
 
 constexpr size_t kMaxReaders = 12;
+// A fused norm may gain a scale and a bias of its normalized shape, which a model can declare to be of any size.
+constexpr int64_t kMaxParameters = 1 << 24;
+
+bool HasTooManyParameters(const Ints& dims) { return CountElements(dims).value_or(INT64_MAX) > kMaxParameters; }
 
 // A ReduceMean or ReduceSum that keeps its axes.
 struct Reduction {
@@ -129,14 +133,16 @@ Outcome ReplaceByNorm(const Statistics& statistics, const Multiple& result, Rewr
   if (x->dtype() == DType::kDouble) return rw.Decline("the kernel is less precise than double");
   Norm norm{x, statistics.mean.has_value(), axis, static_cast<float>(statistics.epsilon)};
   rw.InsertBefore(*result.value->producer());
-  if (const Ints dims = norm.dims(); !dims.empty() && CountElements(dims) > 0) {
+  if (const Ints dims = norm.dims(); !dims.empty() && CountElements(dims) > 0 && !HasTooManyParameters(dims)) {
     if (NeedsWidening(norm, rw)) norm.x = AddCast(x, DType::kFloat, rw);
     norm.scale = Filled(rw, norm.x->dtype(), dims, 1);
     return ReplaceMultiple(result, AddCast(AddNorm(norm, rw), x->dtype(), rw), rw);
   }
   // A group norm on [batch, groups, ...], for images of any size.
   const std::optional<int64_t> groups = norm.centered && axis == 2 ? (*x->shape())[1].constant() : std::nullopt;
-  if (!groups) return rw.Decline("the size of the axes that it runs over is not constant");
+  if (!groups || *groups > kMaxParameters) {
+    return rw.Decline("the size of the axes that it runs over is not constant, or is above %d", kMaxParameters);
+  }
   const std::vector<Value*> inputs = {x, Filled(rw, x->dtype(), {*groups}, 1), Filled(rw, x->dtype(), {*groups}, 0)};
   return ReplaceMultiple(result, rw.Add("InstanceNormalization", inputs, {{"epsilon", norm.epsilon}}), rw);
 }
@@ -270,7 +276,7 @@ std::optional<Norm> AsNorm(const Node* node) {
     if (part && (part->dtype() != x->dtype() || part->shape() != Shape(dims.begin(), dims.end()))) return std::nullopt;
   }
   if (norm.bias && IsFilledWith(norm.bias, 0)) norm.bias = nullptr;
-  return dims.empty() ? std::nullopt : std::optional(norm);
+  return dims.empty() || HasTooManyParameters(dims) ? std::nullopt : std::optional(norm);
 }
 
 bool IsNormOperator(const Node& node) {

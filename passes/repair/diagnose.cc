@@ -132,7 +132,7 @@ class Diagnosis {
       const Signature::AttributeSpec* spec = op.signature->FindAttribute(attribute.name);
       if (!spec && lists_all && !attribute.name.starts_with("__")) {
         Add(PathOf(node), absl::StrCat("its operator has no attribute '", attribute.name, "'"), kCorrect);
-      } else if (spec && spec->default_value.index() != 0 && spec->default_value.index() != attribute.value.index()) {
+      } else if (spec && !spec->Accepts(attribute.value)) {
         Add(PathOf(node), absl::StrCat("its attribute '", attribute.name, "' has the wrong type"), kCorrect);
       }
     }

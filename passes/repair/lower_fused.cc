@@ -74,7 +74,8 @@ Value* Affine(Builder& b, Value* x, Value* scale, Value* bias, Value* like) {
 
 // Over the last axis, as one operator where the opset has it.
 Value* LayerNorm(Builder& b, Value* x, Value* scale, Value* bias, double epsilon) {
-  if (x->graph().model().FindOp("LayerNormalization").signature->is_contrib) {
+  const Signature* signature = x->graph().model().FindOp("LayerNormalization").signature;
+  if (!signature || signature->is_contrib) {
     return Affine(b, Normalize(b, x, {-1}, epsilon, true).value, scale, bias, x);
   }
   return b.Op("LayerNormalization", {x, scale, bias}, {{"epsilon", static_cast<float>(epsilon)}});

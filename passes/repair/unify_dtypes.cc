@@ -110,11 +110,8 @@ class Unifier {
   // One body serves calls of any types, so a mismatch in it is mended only once it is inlined.
   void CheckCall(Node& call) {
     if (needs_inlining_) return;
-    const auto callee = std::ranges::find_if(model_.functions, [&](const Function& function) {
-      const Op& op = call.op();
-      return function.name == op.type && function.domain == op.domain && function.overload == op.overload;
-    });
-    if (callee == model_.functions.end()) return;
+    const Function* callee = model_.FindFunction(call.op());
+    if (!callee) return;
     InferNode(call).IgnoreError();
     needs_inlining_ = HasMismatch(*callee) ||
                       std::ranges::any_of(call.inputs(), [&](const Value* input) { return IsProvisional(input); });
@@ -260,8 +257,8 @@ class Unifier {
     for (Graph* body : bodies) Sweep(*body);
 
     // What a body carries to its next iteration keeps its type.
-    const int64_t carried = std::ssize(parameters) - (is_loop ? 0 : node.GetInt("num_scan_inputs").value_or(0));
-    for (int slot = is_loop ? 2 : 0; slot < std::min(carried, std::ssize(parameters)); ++slot) {
+    const int64_t scanned = is_loop ? 0 : std::max<int64_t>(node.GetInt("num_scan_inputs").value_or(0), 0);
+    for (int slot = is_loop ? 2 : 0; slot < std::ssize(parameters) - scanned; ++slot) {
       Node& sink = bodies[0]->sink();
       const int next = is_loop ? slot - 1 : slot;
       const DType dtype = parameters[slot]->dtype();

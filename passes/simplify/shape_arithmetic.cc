@@ -11,6 +11,9 @@ namespace {
 
 // Computing a tensor only to measure it is worse than this many nodes of shape arithmetic.
 constexpr int kTensorNodeCost = 32;
+// A few nodes can compute a long polynomial. Spelling many such out would take long, and gain nothing.
+constexpr int64_t kMaxBuiltPerNode = 4;
+constexpr int64_t kMinBuiltNodes = 1024;
 
 Outcome FoldKnownContents(Node& node, Rewriter& rw) {
   if (node.Is("Identity")) return Outcome::kNoMatch;  // One that is left names an output.
@@ -155,7 +158,8 @@ class Rebuild {
     ShapeBuilder builder(rw_);
     builder.StartAfresh(prefer_sources);
     std::vector<Replacement> replacements;
-    for (size_t i = 0; i < nodes_.size(); ++i) {
+    const int64_t budget = kMinBuiltNodes + kMaxBuiltPerNode * std::ssize(nodes_);
+    for (size_t i = 0; i < nodes_.size() && rw_.model().num_node_ids() - first_new_id_ < budget; ++i) {
       Node& node = *nodes_[i];
       for (Value* input : node.inputs()) {
         if (!input || input->constant() || members_.contains(input->producer())) continue;

@@ -242,12 +242,23 @@ TEST_CASE("A defect is described, and inference carries on past it") {
       {"float[2] x", "y = Concat<axis = 0>()", "input inputs is missing"},
       {"float[2] x", R"("", y = TopK(x, l1))", "output Values is missing"},
       {"int64[2] x", "y = Sqrt(x)", "input X cannot be int64"},
+      {"float[2] x", "y = SplitToSequence(x, i0)", "the size of its parts is 0"},
   };
   for (const Case& test : cases) {
     const auto model = Build(test.inputs, test.body);
     CHECK_THAT(absl::StrJoin(ListDefects(*model), "\n"), ContainsSubstring(std::string(test.expected)));
     CHECK(Audit(*model).ok());
   }
+}
+
+TEST_CASE("A node with a mistyped or repeated attribute is not known") {
+  const auto is_known = [](std::string_view body) { return Find(*Build("float[2] x", body), "y").producer()->known(); };
+  CHECK(is_known("y = Softmax<axis = 0>(x)"));
+  CHECK_FALSE(is_known(R"(y = Softmax<axis = "0">(x))"));
+  CHECK_FALSE(is_known("y = Concat<axis = 0.0>(x, x)"));
+  CHECK_FALSE(is_known("y = Transpose<perm = 0>(x)"));
+  CHECK_FALSE(is_known("y = Softmax<axis = 0, axis = -1>(x)"));
+  CHECK_FALSE(is_known("y = com.microsoft.QuickGelu<alpha = 1>(x)"));
 }
 
 TEST_CASE("A mistyped node keeps its shape, and its defect goes with the repair") {

@@ -139,6 +139,32 @@ TEST_CASE("Subgraphs nest up to the limit") {
              ContainsSubstring("nested more than 31"));
 }
 
+TEST_CASE("Text that nests too deeply is refused before ONNX's parser recurses") {
+  std::string opening;
+  for (int i = 0; i < 200'000; ++i) opening += "seq(";
+  CHECK_THAT(std::string(ParseModelText(WithHeader("g (" + opening)).status().message()),
+             ContainsSubstring("nests brackets more than 40 deep"));
+  Parse(absl::StrCat("# ", opening, "\n", R"(g (float x) => (float y) { y = Op<text = "\")", opening, R"(">(x) })"));
+}
+
+TEST_CASE("Fields are read as protobuf reads them") {
+  const auto field = [](int number, const std::string& bytes) {
+    return FieldHeader(number, std::ssize(bytes)) + bytes;
+  };
+  const auto read = [&](const std::string& attribute, const std::string& rest = "") {
+    return ReadModelBytes(ByteTensor(field(7, field(1, field(5, attribute))) + rest)).status();
+  };
+  const std::string shape = "\x08\x80\x02\x10\x01";  // float[256]
+  const std::string tensor = field(5, shape + field(kRawData, std::string(1024, 'a')));
+  CHECK(read(tensor) == absl::OkStatus());
+  CHECK(read(tensor, "\x90\xf7\xd5\xed\x4f\x05") == absl::OkStatus());  // A tag of more than 32 bits.
+  // A second message is merged into the first, and its data would win.
+  for (const int size : {4, 1024}) {
+    CHECK_THAT(std::string(read(tensor + field(5, field(kRawData, std::string(size, 'b')))).message()),
+               ContainsSubstring("its data is given twice"));
+  }
+}
+
 TEST_CASE("Names change only in a model that was edited") {
   const auto model = Parse(kBranches);
   const Node& first = *model->graph().nodes().begin();
