@@ -6,7 +6,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -19,43 +21,62 @@ namespace {
 
 using Piece = FileImage::Piece;
 
-// Smaller pieces are gathered in a buffer and written together.
-constexpr int64_t kMinLonePieceBytes = 128 << 10;
-constexpr int64_t kBufferBytes = 1 << 20;
-// Between two reports of progress.
-constexpr int64_t kCopyBytes = 32 << 20;
+// Smaller lazy pieces are read like stored ones.
+constexpr int64_t kMinComputedBytes = 128 << 10;
+// Each write fills one aligned window of the file. The kernel then caches it in large folios, which takes a third less
+// time than its own copy_file_range, and one thread reads while another writes.
+constexpr int64_t kWindowBytes = 1 << 20;
+constexpr int64_t kJobBytes = 8 * kWindowBytes;
 
 struct Job {
-  enum class Kind : uint8_t { kGather, kCopy, kCompute };
-  Kind kind;
   const OutputFile* file;
-  std::span<const Piece> pieces;  // One, except for kGather.
-  int64_t part = 0;               // Of that one.
+  std::span<const Piece> pieces;
+  int64_t begin = 0;  // The range of the file to fill from them,
+  int64_t end = 0;
+  std::optional<int64_t> part;  // or else the part of the one lazy piece to compute.
 };
+
+int64_t EndOf(const Piece& piece) { return piece.offset + piece.size; }
+int64_t NextMultiple(int64_t position, int64_t step) { return (position / step + 1) * step; }
+
+// Fills `out` with what the file holds from `offset` on.
+absl::Status ReadPieces(std::span<const Piece> pieces, int64_t offset, std::span<std::byte> out) {
+  const int64_t end = offset + std::ssize(out);
+  SmallTensorReader reader;
+  int64_t filled = 0;
+  auto piece = std::ranges::partition_point(pieces, [&](const Piece& p) { return EndOf(p) <= offset; });
+  for (; piece != pieces.end() && piece->offset < end; ++piece) {
+    const int64_t start = std::max(offset, piece->offset);
+    std::ranges::fill(out.first(start - offset).subspan(filled), std::byte{0});
+    filled = std::min(end, EndOf(*piece)) - offset;
+    const std::span<std::byte> part = out.first(filled).subspan(start - offset);
+    ABSL_RETURN_IF_ERROR(reader.Read(*piece->tensor, piece->from + start - piece->offset, part));
+  }
+  std::ranges::fill(out.subspan(filled), std::byte{0});
+  return absl::OkStatus();
+}
 
 bool IsStored(const Tensor& tensor) {
   const Tensor* origin = FindOrigin(tensor).first;
   return origin->data() || dynamic_cast<const SourceFile*>(origin);
 }
 
+bool IsComputed(const Piece& piece) { return piece.size >= kMinComputedBytes && !IsStored(*piece.tensor); }
+
 void AddJobs(const OutputFile& file, std::vector<Job>& jobs) {
+  // A large stored piece stands alone too, so that its blocks can be shared.
+  const auto stands_alone = [](const Piece& piece) { return piece.size >= kJobBytes || IsComputed(piece); };
   for (std::span<const Piece> rest = file.image.pieces; !rest.empty();) {
-    const Piece& first = rest.front();
-    size_t count = 1;
-    if (first.size < kMinLonePieceBytes) {
-      while (count < rest.size() && rest[count].size < kMinLonePieceBytes &&
-             rest[count].offset + rest[count].size - first.offset <= kBufferBytes) {
-        ++count;
-      }
-      jobs.push_back({Job::Kind::kGather, &file, rest.first(count)});
-    } else {
-      const bool stored = IsStored(*first.tensor);
-      const int64_t parts = stored ? (first.size + kCopyBytes - 1) / kCopyBytes : CountPieces(*first.tensor);
-      for (int64_t part = 0; part < parts; ++part) {
-        jobs.push_back({stored ? Job::Kind::kCopy : Job::Kind::kCompute, &file, rest.first(1), part});
-      }
+    const std::span<const Piece> run = rest.first(std::max<size_t>(std::ranges::find_if(rest, stands_alone) - rest.begin(), 1));
+    rest = rest.subspan(run.size());
+    if (IsComputed(run.front())) {
+      for (int64_t part = 0; part < CountPieces(*run.front().tensor); ++part) jobs.push_back({&file, run, 0, 0, part});
+      continue;
     }
-    rest = rest.subspan(count);
+    const int64_t end = rest.empty() ? file.image.size : rest.front().offset;
+    for (int64_t begin = run.front().offset; begin < end; begin = jobs.back().end) {
+      jobs.push_back({&file, run, begin, std::min(NextMultiple(begin, kJobBytes), end)});
+    }
   }
 }
 
@@ -83,9 +104,7 @@ class JobRunner {
   absl::StatusOr<int64_t> Run(const Job& job) {
     fd_ = Descriptor(open(file_.path.c_str(), O_WRONLY | O_CLOEXEC));
     if (fd_.get() < 0) return FileError("write", file_.shown, errno);
-    ABSL_RETURN_IF_ERROR(job.kind == Job::Kind::kGather ? Gather(job.pieces)
-                         : job.kind == Job::Kind::kCopy ? Copy(job.pieces.front(), job.part)
-                                                        : Compute(job.pieces.front(), job.part));
+    ABSL_RETURN_IF_ERROR(job.part ? Compute(job.pieces.front(), *job.part) : Copy(job));
     if (close(fd_.Release()) != 0) return FileError("write", file_.shown, errno);  // As NFS reports a full disk.
     return written_bytes_;
   }
@@ -104,39 +123,25 @@ class JobRunner {
     return absl::OkStatus();
   }
 
-  absl::Status Gather(std::span<const Piece> pieces) {
-    const int64_t start = pieces.front().offset;
-    buffer_.assign(pieces.back().offset + pieces.back().size - start, std::byte{0});
-    SmallTensorReader reader;
-    int64_t piece_bytes = 0;
-    for (const Piece& piece : pieces) {
-      const std::span<std::byte> out = std::span(buffer_).subspan(piece.offset - start, piece.size);
-      ABSL_RETURN_IF_ERROR(reader.Read(*piece.tensor, piece.from, out));
-      piece_bytes += piece.size;
+  absl::Status Copy(const Job& job) {
+    ABSL_ASSIGN_OR_RETURN(written_bytes_, ShareBlocks(job));
+    const auto buffer = std::make_unique_for_overwrite<std::byte[]>(std::min(kWindowBytes, job.end - job.begin));
+    for (int64_t at = job.begin + written_bytes_; at < job.end; at = NextMultiple(at, kWindowBytes)) {
+      const std::span window(buffer.get(), std::min(NextMultiple(at, kWindowBytes), job.end) - at);
+      ABSL_RETURN_IF_ERROR(ReadPieces(job.pieces, at, window));
+      ABSL_RETURN_IF_ERROR(Write(at, window));
     }
-    ABSL_RETURN_IF_ERROR(Write(start, buffer_));
-    written_bytes_ = piece_bytes;  // Padding is not progress.
     return absl::OkStatus();
   }
 
-  absl::Status Copy(const Piece& piece, int64_t part) {
+  // Returns how many of the job's first bytes need no copy.
+  absl::StatusOr<int64_t> ShareBlocks(const Job& job) {
+    const Piece& piece = job.pieces.front();
     const auto [origin, origin_offset] = FindOrigin(*piece.tensor);
-    const int64_t skipped = part * kCopyBytes;
-    const int64_t size = std::min(kCopyBytes, piece.size - skipped);
-    const int64_t from = origin_offset + piece.from + skipped;
-    const int64_t to = piece.offset + skipped;
-    if (origin->data()) return Write(to, std::span(origin->data() + from, size));
-
-    {
-      const std::scoped_lock lock(writing_);
-      ABSL_ASSIGN_OR_RETURN(written_bytes_, static_cast<const SourceFile*>(origin)->CopyTo(from, size, fd_.get(), to));
-    }
-    while (written_bytes_ < size) {
-      buffer_.resize(std::min(kBufferBytes, size - written_bytes_));
-      ABSL_RETURN_IF_ERROR(origin->Read(from + written_bytes_, buffer_));
-      ABSL_RETURN_IF_ERROR(Write(to + written_bytes_, buffer_));
-    }
-    return absl::OkStatus();
+    const auto* source = dynamic_cast<const SourceFile*>(origin);
+    if (!source || piece.size < kJobBytes) return 0;
+    const int64_t from = origin_offset + piece.from + job.begin - piece.offset;
+    return source->ShareBlocks(from, std::min(job.end, EndOf(piece)) - job.begin, fd_.get(), job.begin);
   }
 
   absl::Status Compute(const Piece& piece, int64_t part) {
@@ -150,7 +155,6 @@ class JobRunner {
   std::mutex& writing_;
   Descriptor fd_;
   int64_t written_bytes_ = 0;
-  std::vector<std::byte> buffer_;
 };
 
 class ImageTensor final : public Tensor {
@@ -158,16 +162,7 @@ class ImageTensor final : public Tensor {
   explicit ImageTensor(FileImage image) : Tensor(DType::kUint8, {image.size}), pieces_(std::move(image.pieces)) {}
 
   absl::Status Read(int64_t offset, std::span<std::byte> out) const override {
-    std::ranges::fill(out, std::byte{0});
-    const int64_t end = offset + std::ssize(out);
-    SmallTensorReader reader;
-    auto piece = std::ranges::partition_point(pieces_, [&](const Piece& p) { return p.offset + p.size <= offset; });
-    for (; piece != pieces_.end() && piece->offset < end; ++piece) {
-      const int64_t start = std::max(offset, piece->offset);
-      const std::span<std::byte> part = out.subspan(start - offset, std::min(end, piece->offset + piece->size) - start);
-      ABSL_RETURN_IF_ERROR(reader.Read(*piece->tensor, piece->from + start - piece->offset, part));
-    }
-    return absl::OkStatus();
+    return ReadPieces(pieces_, offset, out);
   }
 
  private:
@@ -184,8 +179,8 @@ absl::Status WriteFiles(std::span<const OutputFile> files, const std::function<b
   for (const OutputFile& file : files) {
     ABSL_RETURN_IF_ERROR(CreateFile(file));
     AddJobs(file, jobs);
-    for (const Piece& piece : file.image.pieces) total_bytes += piece.size;
   }
+  for (const Job& job : jobs) total_bytes += job.part == 0 ? job.pieces.front().size : job.end - job.begin;
 
   std::vector<std::mutex> file_mutexes(files.size());
   std::mutex progress_mutex;

@@ -1,6 +1,8 @@
 #include "io/source_file.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -124,16 +126,15 @@ absl::Status SourceFile::Read(int64_t offset, std::span<std::byte> out) const {
   return CheckUnchanged(*descriptor);
 }
 
-absl::StatusOr<int64_t> SourceFile::CopyTo(int64_t offset, int64_t size, int out_fd, int64_t out_offset) const {
+absl::StatusOr<int64_t> SourceFile::ShareBlocks(int64_t offset, int64_t size, int out_fd, int64_t out_offset) const {
+  size -= size % status_.st_blksize;
+  if (size <= 0) return 0;  // To the kernel, 0 means the rest of the file.
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const Descriptor> descriptor, Acquire());
-  int64_t copied = 0;
-  while (copied < size) {
-    const ssize_t count = copy_file_range(descriptor->get(), &offset, out_fd, &out_offset, size - copied, 0);
-    if (count <= 0) break;
-    copied += count;
-  }
+  const file_clone_range range{descriptor->get(), static_cast<uint64_t>(offset), static_cast<uint64_t>(size),
+                               static_cast<uint64_t>(out_offset)};
+  if (ioctl(out_fd, FICLONERANGE, &range) != 0) return 0;
   ABSL_RETURN_IF_ERROR(CheckUnchanged(*descriptor));
-  return copied;
+  return size;
 }
 
 absl::StatusOr<std::shared_ptr<const std::byte>> SourceFile::Map(int64_t offset, int64_t size) const {

@@ -45,9 +45,9 @@ class SourceFile final : public Tensor {
 
   absl::Status Read(int64_t offset, std::span<std::byte> out) const override;
 
-  // Has the kernel copy a range to another file, and returns how much it copied. Between some file systems it cannot,
-  // and a write may fail: the caller reads and writes the rest itself, and so learns of any error.
-  absl::StatusOr<int64_t> CopyTo(int64_t offset, int64_t size, int out_fd, int64_t out_offset) const;
+  // Lets another file share the blocks of a range instead of copying them, and returns how many bytes it now shares.
+  // That is 0 unless both offsets are aligned, on a file system such as XFS or Btrfs.
+  absl::StatusOr<int64_t> ShareBlocks(int64_t offset, int64_t size, int out_fd, int64_t out_offset) const;
 
   // A read-only mapping, which lasts as long as the pointer.
   absl::StatusOr<std::shared_ptr<const std::byte>> Map(int64_t offset, int64_t size) const;

@@ -3,7 +3,7 @@
 //   FAULT_LOG   a file that gets a line for each operation: its name, and the path that it acts on
 //   FAULT_AT    the number of the operation to stop at, from 0
 //   FAULT_KIND  "kill", or "full": from there on, all that needs space fails
-//   FAULT_BARE  if set, the file system has no hard links, extended attributes, reservations or kernel copies
+//   FAULT_BARE  if set, the file system has no hard links, extended attributes or reservations
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -54,10 +54,6 @@ int open(const char* path, int flags, ...) {
 
 ssize_t pwrite(int fd, const void* bytes, size_t size, off_t offset) {
   FORWARD(pwrite, NULL, fd, kNeedsSpace, fd, bytes, size, offset);
-}
-
-ssize_t copy_file_range(int in, off64_t* from, int out, off64_t* to, size_t size, unsigned flags) {
-  FORWARD(copy_file_range, NULL, out, kNeedsSpace | kOptional, in, from, out, to, size, flags);
 }
 
 int fallocate(int fd, int mode, off_t offset, off_t size) {

@@ -54,7 +54,7 @@ def list_operations(source, result, with_faults, log, **faults):
 def test_stopping_at_every_file_operation_leaves_a_whole_model(tmp_path, with_faults, scenario, kind):
     source, result = set_up(tmp_path / "run", scenario)
     operations = list_operations(source, result, with_faults, tmp_path / "log")
-    assert {"open", "pwrite", "copy_file_range", "rename"} <= {name for name, _ in operations}
+    assert {"open", "pwrite", "rename"} <= {name for name, _ in operations}
     finished = contents(result.parent)
     assert list(finished) == ["m.onnx", *SHARDS]
 
@@ -85,7 +85,7 @@ def test_everything_is_flushed_before_the_old_model_goes(tmp_path, with_faults, 
     first_rename = [name for name, _ in operations].index("rename")
     dirty = set()
     for name, path in operations[:first_rename]:
-        if name in ("open", "pwrite", "copy_file_range"):
+        if name in ("open", "pwrite"):
             dirty.add(path)
         elif name == "fsync":
             dirty.discard(path)
