@@ -167,7 +167,7 @@ bool Target::Has(Capability capability) const {
 }
 
 std::optional<std::string> OldestRuntime(const Model& model, std::string_view provider) {
-  const Releases accepting = AcceptModel(model, OnProvider(provider), Obstacle::Kind::kFails);
+  const Releases accepting = AcceptModel(model, OnProvider(provider), Obstacle::Kind::kWrong);
   return accepting.empty() ? std::nullopt : std::optional(ReleaseName(accepting.oldest()));
 }
 
