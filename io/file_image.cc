@@ -67,7 +67,8 @@ void AddJobs(const OutputFile& file, std::vector<Job>& jobs) {
   // A large stored piece stands alone too, so that its blocks can be shared.
   const auto stands_alone = [](const Piece& piece) { return piece.size >= kJobBytes || IsComputed(piece); };
   for (std::span<const Piece> rest = file.image.pieces; !rest.empty();) {
-    const std::span<const Piece> run = rest.first(std::max<size_t>(std::ranges::find_if(rest, stands_alone) - rest.begin(), 1));
+    const std::span<const Piece> run =
+        rest.first(std::max<size_t>(std::ranges::find_if(rest, stands_alone) - rest.begin(), 1));
     rest = rest.subspan(run.size());
     if (IsComputed(run.front())) {
       for (int64_t part = 0; part < CountPieces(*run.front().tensor); ++part) jobs.push_back({&file, run, 0, 0, part});

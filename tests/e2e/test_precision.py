@@ -198,7 +198,7 @@ def test_int8_smooths_the_channels_that_a_norm_makes_large(tmp_path, target):
 
 
 def test_int4_stores_a_tied_table_once(tmp_path):
-    text = "(int64[n,2] ids) => (float[n,2,90] y) { e = Gather(table, ids)  y = MatMul(e, head) }"
+    text = "(int64[n,2] ids) => (float[n,2,90] y) { e = Gather(table, ids)  h = Relu(e)  y = MatMul(h, head) }"
     source = save_model(tmp_path, HEAD + text, {"table": normal(90, 64), "head": normal(90, 64).T.copy()})
     result = optimize(source, passes=["simplify", {"pass": "int4", "embeddings": True}])
     assert sum(array.nbytes for array in weights_of(result).values()) < 90 * 64
