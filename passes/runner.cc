@@ -1,12 +1,12 @@
 #include "passes/runner.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "graph/infer.h"
+#include "passes/stopwatch.h"
 
 namespace ortopt {
 namespace {
@@ -17,19 +17,27 @@ absl::Status BrokenBy(std::string_view culprit, const absl::Status& cause) {
                    ". This is a fault in the pass; leave it out of the pipeline, and report it"));
 }
 
+absl::Status Timed(absl::Status (*check)(Model&), Model& model, PassResult& result) {
+  const Stopwatch stopwatch;
+  const absl::Status status = check(model);
+  result.validation_seconds += stopwatch.seconds();
+  result.seconds += stopwatch.seconds();
+  return status;
+}
+
 absl::Status RunStep(Model& model, const Step& step, const Target& target, bool runs_again, PassResult& result) {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch stopwatch;
   const int64_t revision = model.revision();
   PassContext context{target, result.report, runs_again};
   if (const absl::Status status = step.pass->run(model, step.options, context); !status.ok()) {
     return absl::Status(status.code(), absl::StrCat(result.name, ": ", status.message()));
   }
-  if (const absl::Status status = Validate(model); !status.ok()) {
+  result.seconds = stopwatch.seconds();
+  if (const absl::Status status = Timed(Validate, model, result); !status.ok()) {
     return BrokenBy(absl::StrCat("pass '", result.name, "'"), status);
   }
   result.changed = model.revision() != revision;
   result.nodes_after = result.changed ? CountNodes(model) : result.nodes_before;
-  result.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return absl::OkStatus();
 }
 
@@ -62,7 +70,7 @@ absl::StatusOr<std::vector<PassResult>> RunSteps(Model& model, std::span<const S
     }
   }
   if (editors.empty()) return results;
-  if (const absl::Status status = Audit(model); !status.ok()) {
+  if (const absl::Status status = Timed(Audit, model, results.back()); !status.ok()) {
     return BrokenBy(absl::StrCat("pass ", absl::StrJoin(editors, " or ")), status);
   }
   DeclareInferredTypes(model);

@@ -18,6 +18,7 @@ struct PassResult {
   int64_t nodes_before = 0;
   int64_t nodes_after = 0;
   PassReport report;
+  double validation_seconds = 0;  // The last pass's include the audit.
 };
 
 // Either may be empty. An error from one stops the run, and is returned as it is.

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <fstream>
 #include <mutex>
 #include <set>
@@ -19,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "passes/stopwatch.h"
 #include "tools/files.h"
 #include "tools/json.h"
 #include "tools/text.h"
@@ -260,7 +260,7 @@ bool BatchReport::ok() const {
 }
 
 absl::StatusOr<BatchReport> RunBatch(const BatchPlan& plan, const OptimizeOptions& options, int jobs, bool force) {
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch stopwatch;
   BatchReport report{.models = std::vector<BatchItem>(plan.models.size()), .warnings = plan.warnings};
   std::atomic<size_t> next = 0, done = 0;
   std::mutex mutex;
@@ -288,7 +288,7 @@ absl::StatusOr<BatchReport> RunBatch(const BatchPlan& plan, const OptimizeOption
     (status.ok() ? report.copied : report.errors).emplace_back(status.ok() ? files.output.string() : status.message());
   }
   if (cancelled) return absl::CancelledError("cancelled");
-  report.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  report.seconds = stopwatch.seconds();
   return report;
 }
 

@@ -85,6 +85,7 @@ Json Encode(const Tally& tally) { return {{"done", tally.done}, {"total", tally.
 Json Encode(const PassResult& pass) {
   return {{"pass", pass.name},
           {"seconds", pass.seconds},
+          {"validation_seconds", pass.validation_seconds},
           {"changed", pass.changed},
           {"nodes_before", pass.nodes_before},
           {"nodes_after", pass.nodes_after},

@@ -1,7 +1,6 @@
 #include "tools/optimize.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 
 #include "absl/cleanup/cleanup.h"
@@ -9,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "graph/infer.h"
+#include "passes/stopwatch.h"
 #include "tools/files.h"
 #include "tools/inspect.h"
 
@@ -16,9 +16,6 @@ namespace ortopt {
 namespace {
 
 namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
-
-double SecondsSince(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 absl::Status Announce(const OptimizeOptions& options, const Progress& progress) {
   return !options.progress || options.progress(progress) ? absl::OkStatus() : absl::CancelledError("cancelled");
@@ -164,15 +161,15 @@ absl::StatusOr<Report> RunAndVerify(LoadedModel& source, const OptimizeOptions& 
 
 absl::StatusOr<Report> Optimize(Model& model, const OptimizeOptions& options) {
   if (options.verify) return absl::InvalidArgumentError("verifying needs a source that was read from a file");
-  const Clock::time_point start = Clock::now();
+  const Stopwatch stopwatch;
   ABSL_ASSIGN_OR_RETURN(Report report, RunPipeline(model, options));
   DescribeResult(model, options, report);
-  report.seconds = SecondsSince(start);
+  report.seconds = stopwatch.seconds();
   return report;
 }
 
 absl::StatusOr<Report> OptimizeAndWrite(LoadedModel& source, const fs::path& output, const OptimizeOptions& options) {
-  const Clock::time_point start = Clock::now();
+  const Stopwatch stopwatch;
   absl::StatusOr<Report> report = RunAndVerify(source, options);
   if (!report.ok()) {
     if (source.files.empty()) return report;
@@ -183,7 +180,7 @@ absl::StatusOr<Report> OptimizeAndWrite(LoadedModel& source, const fs::path& out
   DescribeResult(*source.model, options, *report);  // Writing may add an Identity to name an output.
   report->before.files = source.files;
   report->after.files = std::move(files);
-  report->seconds = SecondsSince(start);
+  report->seconds = stopwatch.seconds();
   return report;
 }
 
