@@ -11,8 +11,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-# GCC 12 sees bounds errors in inlined vectors whose code it has merged.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-array-bounds)
+# GCC 12's optimizer sees faults in inlined vectors and optionals that have none.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-array-bounds
+                    $<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:-Wno-maybe-uninitialized>)
 # conda-forge's libraries need its newer C++ runtime, which they find when the program starts.
 add_link_options(-Wl,--as-needed -Wl,--allow-shlib-undefined)
 
@@ -77,6 +78,9 @@ set_source_files_properties(graph/onnx_schema.cc PROPERTIES INCLUDE_DIRECTORIES 
 
 add_executable(ortopt ${cli_sources})
 target_link_libraries(ortopt PRIVATE ortopt_core CLI11::CLI11)
+
+add_executable(warm_call EXCLUDE_FROM_ALL bench/warm_call.cc)
+target_link_libraries(warm_call PRIVATE ortopt_core)
 
 if(ORTOPT_BUILD_TESTS)
   find_package(Catch2 3 CONFIG REQUIRED)

@@ -18,7 +18,7 @@ ORT116_ENV := $(call stamp,.venv-ort116,requirements/ort116.yml)
 CLANG_ENV := $(call stamp,.venv-clang,requirements/clang.yml)
 BENCH_ENV := $(call stamp,.venv-bench,requirements/bench.yml requirements/bench.txt)
 
-CXX_FILES = $(shell find $(wildcard graph io passes tools python tests examples) -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find $(wildcard graph io passes tools python tests bench examples) -name '*.cc' -o -name '*.h')
 build_target = .deps/bin/cmake --build build --parallel $(JOBS) --target
 
 .PHONY: build python install wheel check-wheel demo test test-unit test-e2e soak fuzz sanitize
@@ -92,8 +92,9 @@ reference: build
 	build/bin/ortopt passes --markdown > docs/passes.md
 	build/bin/ortopt passes --json > configs/pipeline.schema.json
 
-# For some suites only: make bench ARGS="gpt2 nodes". ARGS=--help lists them.
+# For some suites only: make bench ARGS="real nodes". ARGS=--help lists them.
 bench: build python $(BENCH_ENV)
+	$(build_target) warm_call
 	PYTHONPATH=build/python .venv-bench/bin/python -m bench $(ARGS)
 
 # Downloads published models and checks that their results give the same tokens and embeddings.

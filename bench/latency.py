@@ -2,13 +2,15 @@
 
 import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from bench.generation import bind_shared_cache, llm_result
+from bench.goals import Figure
 from bench.peers import OPTIMIZERS
-from bench.report import print_table, progress, ratio
+from bench.report import duration, print_table, progress, ratio
 from bench.results import Result, ortopt_result, peer_result
 from bench.settings import Settings
 from models.case import Arrays
@@ -18,7 +20,9 @@ from models.runtime import open_session
 
 # Nine short runs cannot tell a few percent apart, so they go on until each model has run this long.
 MIN_ROUNDS, MIN_SECONDS = 9, 1.0
-SOURCE, LLM = "plain export", "ortopt llm"
+SOURCE, LLM = "plain-export", "ortopt llm"
+LEVEL = 0.97  # A few percent are noise.
+LONG_DECODE = "decode, 4,096 cached"
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ WORKLOADS = (
     Workload("minilm", {"128 tokens": Step(1, 128)}),
     Workload("resnet-50", {"one image": Step(1, 1)}, {"num_channels": 3, "height": 224, "width": 224}),
     Workload("gpt2", {"prefill 128": Step(1, 128), "decode, 512 cached": Step(1, 1, past=512)}),
-    Workload("smollm2", {"prefill 128": Step(1, 128), "decode, 4,096 cached": Step(1, 1, past=4096)}, with_llm=True),
+    Workload("smollm2", {"prefill 128": Step(1, 128), LONG_DECODE: Step(1, 1, past=4096)}, with_llm=True),
 )
 
 
@@ -61,7 +65,23 @@ def _time_models(models: dict[str, Path], feeds: list[Arrays]) -> dict[str, list
     return seconds
 
 
-def _compare(workload: Workload, settings: Settings) -> None:
+def _figures(workload: Workload, seconds: dict[str, list[float]]) -> Iterator[Figure]:
+    def figure(work: str, column: int, own: str, others: list[str], goal: float) -> Figure:
+        ours, best = seconds[own][column], min(others, key=lambda name: seconds[name][column])
+        theirs = seconds[best][column]
+        on = f"{workload.model}, {list(workload.steps)[column - 1]}" if column else workload.model
+        return Figure(work, on, duration(ours), f"{best} {duration(theirs)}", theirs / ours, goal)
+
+    others = [name for name in seconds if name not in ("ortopt", LLM)]
+    for column, step in enumerate(workload.steps, 1):
+        yield figure("running the result", column, "ortopt", others, 1.5 if step == LONG_DECODE else LEVEL)
+        if step == LONG_DECODE:
+            yield figure("running `llm`", column, LLM, others, 2)
+    if any(step.past for step in workload.steps.values()):
+        yield figure("loading the result", 0, "ortopt", [SOURCE], 2)
+
+
+def _compare(workload: Workload, settings: Settings) -> Iterator[Figure]:
     case = fetch(workload.model)
     results = {"ortopt": ortopt_result(case, settings.scratch / "latency.onnx")}
     if workload.with_llm:
@@ -82,9 +102,10 @@ def _compare(workload: Workload, settings: Settings) -> None:
 
     rows = [[name, *cells(name)] for name in results]
     print_table(f"Milliseconds on the runtime: {case.name}", ["result of", "load", *workload.steps], rows)
+    return _figures(workload, seconds)
 
 
-def run_latency(settings: Settings) -> None:
+def run_latency(settings: Settings) -> Iterator[Figure]:
     """load and run times of the results, beside the plain export's and the peers'"""
     for workload in WORKLOADS[:1] if settings.small else WORKLOADS:
-        _compare(workload, settings)
+        yield from _compare(workload, settings)

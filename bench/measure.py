@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from bench.settings import ORTOPT, TOOLS, Settings
 from models.case import Case
 
 OWN_LIMIT_SECONDS = 600
-MAX_RUNS = 5
+MAX_RUNS = 9
 # A tool is run again until it has used this much time, so slow ones, whose times vary least, run once.
 ENOUGH_SECONDS = 4
 TIMED_OUT = 124  # The exit status of `timeout`.
@@ -79,10 +79,10 @@ def _is_settled(tool: Tool, runs: list[Cost]) -> bool:
     return enough or any(run.failure for run in runs)
 
 
-def measure(tools: dict[str, Tool], settings: Settings) -> dict[str, Cost]:
+def measure(tools: dict[str, Tool], settings: Settings, max_runs: int = MAX_RUNS) -> dict[str, Cost]:
     """Runs the tools in turns, so that a drift in the machine's speed hits all alike. Median time, highest peak."""
     runs: dict[str, list[Cost]] = {name: [] for name in tools}
-    for _ in range(MAX_RUNS):
+    for _ in range(max_runs):
         for name, tool in tools.items():
             if not _is_settled(tool, runs[name]):
                 runs[name].append(_run_once(tool, settings.scratch))
@@ -91,6 +91,12 @@ def measure(tools: dict[str, Tool], settings: Settings) -> dict[str, Cost]:
         name: Cost(statistics.median(c.seconds for c in costs), max(c.peak_bytes for c in costs), costs[-1].failure)
         for name, costs in runs.items()
     }
+
+
+def best_of(costs: dict[str, Cost], key: Callable[[Cost], float]) -> tuple[str, Cost]:
+    """The peer that did best."""
+    finished = {name: cost for name, cost in costs.items() if name in peers.PEERS and not cost.failure}
+    return min(finished.items(), key=lambda entry: key(entry[1]))
 
 
 def cost_cells(cost: Cost, ours: Cost) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 ORTOPT = ROOT / "build" / "bin" / "ortopt"
+WARM_CALL = ORTOPT.with_name("warm_call")
 TINY = ROOT / "models" / "gpt2-tiny.onnx"
 TOOLS = Path(sys.executable).parent  # The benchmark's environment.
 

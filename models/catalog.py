@@ -13,7 +13,7 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ import numpy as np
 import onnx
 
 from models.case import Arrays, Case
+from models.families import FAMILIES, HEADS, HIDDEN
 from models.feeds import DECODER_STEPS, ENCODER_STEPS, Step, feeds_from_declarations
 from models.runtime import open_session, run_session
 
@@ -107,8 +108,25 @@ class Export:
 
 
 @dataclass(frozen=True)
+class DeepExport:
+    """A narrow Llama with random weights, for a large graph that an exporter really wrote."""
+
+    layers: int
+
+    def __str__(self) -> str:
+        return f"A Llama of {self.layers} narrow layers with random weights, exported by TorchScript at opset 17"
+
+    def write(self, path: Path) -> None:
+        from models.export_tiny import SPELLINGS, export_family
+
+        llama = FAMILIES["llama"]
+        config = llama.config | {"num_hidden_layers": self.layers, "vocab_size": 1000}
+        export_family(replace(llama, config=config), SPELLINGS["script17"], path)
+
+
+@dataclass(frozen=True)
 class Entry:
-    source: Download | Packaged | Export
+    source: Download | Packaged | Export | DeepExport
     feeds: Callable[[Path], list[Arrays]]
     description: dict[str, Any] = field(default_factory=dict)  # For case.json.
 
@@ -158,6 +176,11 @@ def silero_feeds(_: Path) -> list[Arrays]:
         {"input": noise(batch, samples), "state": noise(2, batch, 128), "sr": np.array(rate)}
         for batch, samples, rate in ((1, 576, 16000), (3, 576, 16000), (2, 288, 8000))
     ]
+
+
+def speech_feeds(_: Path) -> list[Arrays]:
+    shapes = ((1, 16000), (2, 4000))
+    return [{"input_values": np.random.default_rng(shape).standard_normal(shape, np.float32)} for shape in shapes]
 
 
 def pictures(*shapes: tuple[int, ...]) -> Callable[[Path], list[Arrays]]:
@@ -217,6 +240,20 @@ CATALOG = {
         WHISPER(ENCODER), declared(ONE_AND_TWO, feature_size=80), transformer(4, 9, "bart", 6, 384)
     ),
     "whisper-tiny-decoder": Entry(WHISPER(MERGED), declared(MERGED_STEPS), transformer(16, 26, "bart", 6, 384)),
+    "whisper-small-encoder": Entry(
+        Export("openai/whisper-small", "automatic-speech-recognition", 14, ENCODER),
+        declared([Step(1, 1)], feature_size=80),
+        transformer(12, 25, "bart", 12, 768),
+    ),
+    "dinov2-small": Entry(
+        Export("facebook/dinov2-small", "feature-extraction", 17), IMAGES, transformer(12, 25, "vit", 6, 384)
+    ),
+    "wav2vec2-base": Entry(
+        Export("facebook/wav2vec2-base-960h", "automatic-speech-recognition", 17),
+        speech_feeds,
+        transformer(12, 26, "bert", 12, 768),
+    ),
+    "deep-llama": Entry(DeepExport(41), decoder_feeds, transformer(41, 83, "gpt2", HEADS, HIDDEN)),
     "smollm2": Entry(
         Export("HuggingFaceTB/SmolLM2-135M-Instruct", "text-generation-with-past", 17),
         decoder_feeds,
@@ -240,7 +277,7 @@ def fetch(name: str) -> Case:
 
 def repository(name: str) -> str:
     source = CATALOG[name].source
-    if isinstance(source, Packaged):
+    if not isinstance(source, Download | Export):
         raise ValueError(f"{name} does not come from a model hub")
     return source.repository
 

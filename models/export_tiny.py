@@ -77,7 +77,8 @@ def make_feed(family: Family, step: Step, cache_shape: tuple[int, int] | None) -
         feed["encoder_attention_mask"] = Step(step.batch, ENCODER_LENGTH + step.batch, padding="right").attention_mask()
     if cache_shape:
         heads, head_size = cache_shape
-        names = (f"past_key_values.{layer}.{part}" for layer in range(LAYERS) for part in ("key", "value"))
+        layers = family.config.get("num_hidden_layers", LAYERS)
+        names = (f"past_key_values.{layer}.{part}" for layer in range(layers) for part in ("key", "value"))
         feed |= {name: normal(heads, step.past, head_size) for name in names}
     return feed
 
