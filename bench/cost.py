@@ -14,7 +14,7 @@ from bench.results import find_fault, ortopt_result
 from bench.settings import ORTOPT, Settings
 from models.case import Case, count_operators
 from models.catalog import fetch
-from models.synthetic import NODES_PER_LAYER
+from models.synthetic import NODES_PER_LAYER, write_decoder
 
 PRECISIONS = ("fp16", "int8", "int4")
 REAL = ("gpt2", "bert-base", "whisper-small-encoder", "resnet-50", "kokoro", "dinov2-small", "wav2vec2-base")
@@ -26,7 +26,7 @@ MAX_VALIDATION_SHARE = 0.15
 @contextmanager
 def decoder(settings: Settings, layers: int, hidden: int, inline: bool = False) -> Iterator[Case]:
     progress(f"writing a decoder with {layers} layers of width {hidden}")
-    case = writedecoder(settings.scratch / f"decoder-{layers}-{hidden}-{inline}", layers, hidden, inline)
+    case = write_decoder(settings.scratch / f"decoder-{layers}-{hidden}-{inline}", layers, hidden, inline)
     yield case
     shutil.rmtree(case.folder)
 

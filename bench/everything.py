@@ -12,7 +12,7 @@ from models.case import Case
 from models.catalog import fetch
 
 # The passes that do nothing without options.
-OPTIONS = {
+OPTIONS: dict[str, dict[str, object]] = {
     "convert-opset": {"opset": 21},
     "downgrade-ir": {"ir_version": 7},
     "reshard": {"layout": "shards"},
