@@ -89,8 +89,9 @@ class TensorDecoder {
     expected_bytes_ = (*count * BitWidth(dtype_) + 7) / 8;
     if (proto_.data_location() == onnx::TensorProto::EXTERNAL) return DecodeExternal();
     const WireField* payload = FindPayload();
-    if (payload && HasSecondData())
+    if (payload && HasSecondData()) {
       return absl::InvalidArgumentError("its data is given twice. Export the model again");
+    }
     return payload ? DecodePayload(*payload) : DecodeHeld();
   }
 
@@ -164,8 +165,9 @@ class TensorDecoder {
   }
 
   absl::StatusOr<TensorPtr> DecodeExternal() {
-    if (!sources_.data_files)
+    if (!sources_.data_files) {
       return absl::InvalidArgumentError("its data is external. Give the model's path, or the tensor itself");
+    }
     std::string_view location;
     int64_t offset = 0;
     int64_t size = 0;

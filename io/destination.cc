@@ -295,8 +295,9 @@ absl::Status Destination::CommitThroughInterim(std::span<const std::string> data
   for (size_t i = 0; i < data_names.size(); ++i) {
     if (link(StagedData(data_names[i]).c_str(), second_name(i).c_str()) == 0) continue;
     std::error_code error;  // exFAT and many network file systems have no hard links.
-    if (!fs::copy_file(StagedData(data_names[i]), second_name(i), error))
+    if (!fs::copy_file(StagedData(data_names[i]), second_name(i), error)) {
       return FileError("write", path_, error.value());
+    }
     ABSL_RETURN_IF_ERROR(Prepare(second_name(i)));
   }
   ABSL_RETURN_IF_ERROR(Prepare(StagedInterimModel()));
@@ -307,8 +308,9 @@ absl::Status Destination::CommitThroughInterim(std::span<const std::string> data
   keep_staged_ = true;
 
   absl::Status status = Flush(folder_, path_);
-  for (size_t i = 0; i < data_names.size() && status.ok(); ++i)
+  for (size_t i = 0; i < data_names.size() && status.ok(); ++i) {
     status = Rename(second_name(i), folder_ / data_names[i]);
+  }
   if (status.ok()) status = Flush(folder_, path_);
   if (status.ok()) status = Rename(StagedModel(), path_);
   if (status.ok()) return status;

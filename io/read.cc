@@ -148,8 +148,9 @@ absl::StatusOr<LoadedModel> ReadModelBytes(const TensorPtr& bytes, const Weights
 absl::StatusOr<NamedTensor> ReadTensorFile(const std::filesystem::path& path) {
   const std::string name = absl::StrCat("'", path.native(), "'");
   ABSL_ASSIGN_OR_RETURN(const TensorPtr file, SourceFile::Open(path));
-  if (file->num_bytes() > kMaxProtobufBytes)
+  if (file->num_bytes() > kMaxProtobufBytes) {
     return absl::InvalidArgumentError(name + " passes protobuf's limit of 2 GiB");
+  }
   ABSL_ASSIGN_OR_RETURN(const std::string bytes, ReadBytes(*file));
   onnx::TensorProto proto;
   if (!proto.ParseFromString(bytes) || !proto.has_data_type()) {

@@ -65,8 +65,9 @@ absl::StatusOr<std::vector<ModelFile>> WriteModel(Model& model, const std::files
   }
   std::vector<ModelFile> written;
   int64_t total_bytes = 0;
-  for (const OutputFile& file : files)
+  for (const OutputFile& file : files) {
     total_bytes += written.emplace_back(ModelFile{file.shown, file.image.size}).bytes;
+  }
   if (destination.NeedsInterimModel(plan.data_names)) {
     ABSL_ASSIGN_OR_RETURN(FileImage interim, encoded.Serialize(plan.layout.placements, interim_locations));
     files.push_back({destination.StagedInterimModel(), path, std::move(interim)});

@@ -82,8 +82,9 @@ Block FindRepeatedBlock(const Model& model) {
     BlockNode drawn{node->op().name, node->name, node->output() ? ToString(node->output()->facts()) : ""};
     for (const Value* input : node->inputs()) {
       const auto source = index.find(input ? input->producer() : nullptr);
-      if (source != index.end() && std::ranges::count(drawn.inputs, source->second) == 0)
+      if (source != index.end() && std::ranges::count(drawn.inputs, source->second) == 0) {
         drawn.inputs.push_back(source->second);
+      }
     }
     if (node->Is("Constant") || (!roots.empty() && drawn.inputs.empty() && !roots.contains(node))) continue;
     index[node] = static_cast<int>(block.nodes.size());

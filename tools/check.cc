@@ -25,8 +25,9 @@ std::vector<Problem> ReadingProblems(std::string_view message, const fs::path& p
   std::vector<std::string_view> lines = absl::StrSplit(absl::StripPrefix(message, path.string() + ": "), "\n  ");
   if (lines.size() > 1) lines.erase(lines.begin());
   std::vector<Problem> problems;
-  for (const std::string_view line : lines)
+  for (const std::string_view line : lines) {
     problems.push_back({"the file", std::string(absl::StripAsciiWhitespace(line))});
+  }
   return problems;
 }
 
@@ -90,12 +91,14 @@ std::string FormatCheck(const CheckResult& result) {
     if (!problem.command.empty()) command = problem.command, ++mended;
     if (++listed > kMaxListed) continue;
     absl::StrAppend(&text, "  ", Printable(problem.place), ": ", Printable(problem.message), "\n");
-    if (problem.command.empty() && !problem.advice.empty() && result.refusal.empty())
+    if (problem.command.empty() && !problem.advice.empty() && result.refusal.empty()) {
       absl::StrAppend(&text, "      to mend it: ", Printable(problem.advice), "\n");
+    }
   }
   if (listed > kMaxListed) absl::StrAppend(&text, "  and ", listed - kMaxListed, " more; --json has them all\n");
-  if (!result.refusal.empty())
+  if (!result.refusal.empty()) {
     absl::StrAppend(&text, "\nIt cannot be mended for this target. ", PrintableLines(result.refusal), "\n");
+  }
   if (mended == 0) return text;
   return absl::StrCat(text, "\nThis mends ",
                       mended < listed ? "the others"

@@ -70,8 +70,9 @@ void ListGraph(const Graph& graph, const std::string& path, Sections& sections) 
     if (value->initializer()) AttributeWriter{item}(value->initializer());
     if (!value->initializer()) item.text = "sparse";
   }
-  if (!path.empty())
+  if (!path.empty()) {
     sections["nodes"][path].text = absl::StrCat("(", NamesOf(graph.inputs()), ") => (", NamesOf(graph.outputs()), ")");
+  }
   for (const Node& node : graph.nodes()) {
     const auto output = std::ranges::find_if(node.outputs(), std::identity());
     const std::string name = path + (output == node.outputs().end() ? node.name : (*output)->name);
@@ -154,13 +155,15 @@ std::string FormatDiff(const Diff& diff) {
       if (change.section != section) continue;
       added += change.before.empty();
       removed += change.after.empty();
-      if (++total <= kMaxRows || !is_long)
+      if (++total <= kMaxRows || !is_long) {
         rows.push_back({Shortened(change.item), Shortened(change.before), "->", Shortened(change.after)});
+      }
     }
     if (total == 0) continue;
     absl::StrAppend(&text, text.empty() ? "" : "\n", section);
-    if (is_long)
+    if (is_long) {
       absl::StrAppendFormat(&text, ": %d removed, %d added, %d changed", removed, added, total - added - removed);
+    }
     absl::StrAppend(&text, "\n", FormatTable(section == "operators" || section == "model" ? "lrlr" : "llll", rows));
     if (total > std::ssize(rows)) absl::StrAppend(&text, "  and ", total - kMaxRows, " more; --json has them all\n");
   }

@@ -67,10 +67,12 @@ std::string Section(std::string_view id, std::string_view title, std::string_vie
 std::string List(const std::vector<std::string>& items) {
   constexpr size_t kMaxItems = 200;
   std::string list;
-  for (size_t i = 0; i < std::min(items.size(), kMaxItems); ++i)
+  for (size_t i = 0; i < std::min(items.size(), kMaxItems); ++i) {
     absl::StrAppend(&list, "<li>", Escape(items[i]), "</li>\n");
-  if (items.size() > kMaxItems)
+  }
+  if (items.size() > kMaxItems) {
     absl::StrAppend(&list, "<li>and ", items.size() - kMaxItems, " more, in the JSON report</li>");
+  }
   return list.empty() ? "" : absl::StrCat("<ul>", list, "</ul>\n");
 }
 
@@ -109,8 +111,9 @@ std::string Cards(const Report& report) {
     add("Size", absl::StrCat(FormatBytes(report.before.FileBytes()), " → ", FormatBytes(report.after.FileBytes())));
   }
   for (const auto& [pass, tallies] : Tallies(report)) {
-    for (const auto& [kind, tally] : tallies)
+    for (const auto& [kind, tally] : tallies) {
       add(absl::StrCat(pass, ": ", kind), absl::StrCat(tally.done, " of ", tally.total));
+    }
   }
   add("Time", FormatSeconds(report.seconds));
   return absl::StrCat("<div class=cards>", cards, "</div>\n");

@@ -95,8 +95,9 @@ std::string PortTable(const std::vector<Port>& ports) {
   std::vector<Row> rows;
   for (size_t i = 0, end = 0; i < ports.size(); ++i) {
     if (i == end) {
-      while (end < ports.size() && ports[end].type == ports[i].type && ports[end].has_default == ports[i].has_default)
+      while (end < ports.size() && ports[end].type == ports[i].type && ports[end].has_default == ports[i].has_default) {
         ++end;
+      }
     }
     rows.push_back({ports[i].name, ports[i].type, ports[i].has_default ? "has a default" : ""});
     if (end - i <= 4) continue;
@@ -137,8 +138,9 @@ std::string Overview(const Inspection& inspection) {
       {"Nodes", absl::StrCat(FormatCount(stats.nodes), stats.needs_onnx_runtime ? ", some only for ONNX Runtime" : "")},
       {"Parameters", FormatCount(stats.AllWeights().elements)}};
   if (inspection.functions > 0) rows.push_back({"Functions", FormatCount(inspection.functions)});
-  if (!inspection.defects.empty())
+  if (!inspection.defects.empty()) {
     rows.push_back({"Defects", FormatCount(std::ssize(inspection.defects)) + "; see `ortopt check`"});
+  }
   return FormatTable("ll", rows);
 }
 
@@ -165,8 +167,9 @@ Architecture FindArchitecture(const Model& model) {
 std::vector<Port> InputPorts(const Model& model) {
   std::vector<Port> ports;
   for (const Value* input : model.graph().inputs()) {
-    if (!input->constant())
+    if (!input->constant()) {
       ports.push_back({input->name, TypeText(*input, input->declared.get()), !!input->initializer()});
+    }
   }
   return ports;
 }

@@ -24,8 +24,9 @@ void CountGraph(const Graph& graph, ModelStats& stats) {
   for (const Node& node : graph.nodes()) {
     ++operators[&node.op()];
     for (const Attribute& attribute : node.attributes()) {
-      if (const auto* tensor = std::get_if<TensorPtr>(&attribute.value); tensor && *tensor)
+      if (const auto* tensor = std::get_if<TensorPtr>(&attribute.value); tensor && *tensor) {
         CountTensor(**tensor, stats);
+      }
     }
   }
   for (const auto& [op, count] : operators) stats.operators[op->name] += count;

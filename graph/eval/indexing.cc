@@ -170,8 +170,9 @@ Outputs Scatter(const Call& call, const std::optional<Runs>& runs) {
   if (!bytes || !updates) return {};
   const int64_t size = ElementSize(data->dtype());
   const int64_t run = runs->length * size;
-  for (size_t i = 0; i < runs->offsets.size(); ++i)
+  for (size_t i = 0; i < runs->offsets.size(); ++i) {
     bytes->replace(runs->offsets[i] * size, run, *updates, i * run, run);
+  }
   // Which of two different updates to one place wins is undefined.
   for (size_t i = 0; i < runs->offsets.size(); ++i) {
     if (bytes->compare(runs->offsets[i] * size, run, *updates, i * run, run) != 0) return {};

@@ -154,8 +154,9 @@ class Declarer {
       input->declared = std::make_shared<Declaration>(std::move(declared));
     }
     for (size_t slot = 0; consistent && slot < graph.output_ports.size(); ++slot) {
-      if (const Value* output = graph.sink().input(slot))
+      if (const Value* output = graph.sink().input(slot)) {
         Correct(graph.output_ports[slot].declared, output->facts(), is_main);
+      }
     }
   }
 

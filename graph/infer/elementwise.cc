@@ -55,8 +55,9 @@ std::vector<Contents> OperandContents(Inference& ctx) {
   const bool sound = ctx.out().shape && ctx.defect() == Inference::Defect::kNone;
   const std::optional<Ints> dims = sound ? SmallDims(*ctx.out().shape) : std::nullopt;
   std::vector<Contents> operands;
-  for (int slot = 0; dims && slot < ctx.num_inputs(); ++slot)
+  for (int slot = 0; dims && slot < ctx.num_inputs(); ++slot) {
     operands.push_back(*BroadcastContents(ctx.in(slot), *dims));
+  }
   return operands;
 }
 

@@ -148,8 +148,9 @@ void InferSlice(Inference& ctx) {
       run = SliceAxis(ctx, ctx.Normalize(size), ctx.Normalize((*starts)[index]), ctx.Normalize((*ends)[index]), step);
     }
     if (!run || !run->start.is_constant() || !SmallDims({&run->count, 1})) output.contents.reset();
-    if (output.contents)
+    if (output.contents) {
       output.contents = Take(output, *axis, Progression(run->start.offset(), run->count.offset(), step));
+    }
     size = run ? run->count : ctx.Fresh(*axis);
   }
 }

@@ -92,8 +92,9 @@ void InferEinsum(Inference& ctx) {
   }
   // Runtimes order a mix of cases differently.
   if (sides.size() == 1 && std::ranges::any_of(result, absl::ascii_isupper) &&
-      std::ranges::any_of(result, absl::ascii_islower))
+      std::ranges::any_of(result, absl::ascii_islower)) {
     return;
+  }
   Shape output;
   for (const char label : result) {
     if (label == '.') {
@@ -191,9 +192,10 @@ void Convolution(Inference& ctx, int weights_slot, bool transposed = false) {
   const int64_t group = ctx.Int("group", 1);
   if (shape) {
     output = *shape;
-    if (weights)
+    if (weights) {
       ctx.RequireEqual(output[1], transposed ? (*weights)[0] : (*weights)[1] * group,
                        "the input's and the weights' channels");
+    }
   }
   output[1] = !weights ? ctx.Fresh(1) : transposed ? (*weights)[1] * group : (*weights)[0];
   for (size_t index = 0, count = output.size() - 2; shape && index < count; ++index) {

@@ -42,8 +42,9 @@ bool IsOutputSize(Inference& ctx, const ReshapeOperands& reshape, int axis) {
   if (ctx.LessOrEqual(1, size)) return true;
   if (reshape.inferred_axis < 0 && !ctx.LessOrEqual(0, size)) {  // It may be the -1.
     const auto cases = ZeroCases(size + 1);
-    if (!cases || !std::ranges::all_of(*cases, [&](const Assignment& sizes) { return ctx.Excludes(sizes); }))
+    if (!cases || !std::ranges::all_of(*cases, [&](const Assignment& sizes) { return ctx.Excludes(sizes); })) {
       return false;
+    }
   }
   if (reshape.allow_zero || (reshape.input && axis >= std::ssize(*reshape.input))) return true;
   const auto cases = ZeroCases(size);
@@ -183,8 +184,9 @@ void InferTranspose(Inference& ctx) {
   Ints reversed(input->size());
   std::iota(reversed.rbegin(), reversed.rend(), 0);
   const Ints& perm = written ? *written : reversed;
-  if (!std::ranges::is_permutation(perm, reversed))
+  if (!std::ranges::is_permutation(perm, reversed)) {
     return ctx.FailShape("perm does not permute %d axes", input->size());
+  }
   Shape& output = ctx.out().shape.emplace();
   for (const int64_t axis : perm) output.push_back((*input)[axis]);
   const std::optional<Ints> dims = ctx.contents(0) ? SmallDims(*input) : std::nullopt;
@@ -270,8 +272,9 @@ std::optional<Dim> Scaled(Dim size, double scale) {
 }
 
 std::optional<std::vector<double>> ResizeScales(const Node& node) {
-  if (const auto* scales = node.Get<std::vector<float>>("scales"))
+  if (const auto* scales = node.Get<std::vector<float>>("scales")) {
     return std::vector<double>(scales->begin(), scales->end());
+  }
   const Value* scales = node.FindInput("scales");
   if (!scales || !scales->constant() || scales->constant()->num_elements() > kMaxRank) return std::nullopt;
   // With a crop, the specification scales the region, and ONNX Runtime the whole input.

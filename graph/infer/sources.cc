@@ -16,8 +16,9 @@ TensorPtr ConstantTensor(const AttributeValue& value) {
     return TensorFromDoubles(DType::kFloat, {std::ssize(*list)}, std::vector<double>(list->begin(), list->end()));
   }
   if (const auto* text = std::get_if<std::string>(&value)) return TensorFromStrings({}, {*text});
-  if (const auto* list = std::get_if<std::vector<std::string>>(&value))
+  if (const auto* list = std::get_if<std::vector<std::string>>(&value)) {
     return TensorFromStrings({std::ssize(*list)}, *list);
+  }
   return nullptr;
 }
 

@@ -57,8 +57,9 @@ absl::Status CheckOutputShapes(Model& model) {
     if (!output) return absl::InternalError(absl::StrCat("nothing computes output '", name, "'"));
     const auto source = state.source_output_shapes.find(name);
     if (source == state.source_output_shapes.end() || !output->shape()) continue;
-    if (std::ranges::equal(source->second, *output->shape(), [](Dim a, Dim b) { return !ProvedDifferent(a, b); }))
+    if (std::ranges::equal(source->second, *output->shape(), [](Dim a, Dim b) { return !ProvedDifferent(a, b); })) {
       continue;
+    }
     return absl::InternalError(absl::StrCat("output '", name, "' had shape ", ToString(source->second),
                                             ", and now has ", ToString(*output->shape())));
   }
@@ -95,8 +96,9 @@ class StructureChecker {
     for (const Value* input : node.inputs()) {
       if (!input) continue;
       ++num_inputs_;
-      if (!node.Sees(*input))
+      if (!node.Sees(*input)) {
         return Broken(node, absl::StrCat("it reads '", input->name, "', which is not defined there"));
+      }
     }
     for (const Value* output : node.outputs()) {
       if (!output) continue;
@@ -147,8 +149,9 @@ std::vector<std::string> ListDefects(const Model& model) {
   std::vector<std::string> defects;
   if (model.defects.empty()) return defects;
   ForEachDefect(model.graph(), [&](const Node& node) {
-    if (!NeverRuns(node) || !model.inference->shape_defects.contains(node.id()))
+    if (!NeverRuns(node) || !model.inference->shape_defects.contains(node.id())) {
       defects.push_back(DescribeDefect(node));
+    }
   });
   return defects;
 }

@@ -92,8 +92,9 @@ TensorPtr FromArray(nb::handle array) {
 Model& ModelState::Get() const {
   if (!model) Raise("StaleError", "this was lent to a pass that has ended");
   if (busy) Raise("StaleError", "the model is busy in another call. A pass must use the model that it is given");
-  if (spoiled)
+  if (spoiled) {
     Raise("StaleError", "a pipeline failed on this model, and may have left it half rewritten. Load it again");
+  }
   return *model;
 }
 

@@ -71,8 +71,9 @@ int ChoosePipeline(const Arguments& arguments, const std::string& preset, Pipeli
 
 // The command line wins over the file.
 int ChooseTargetAndFiles(const Arguments& arguments, Pipeline& pipeline) {
-  if (const absl::Status status = Target::CheckNames(TargetOf(arguments), arguments.provider); !status.ok())
+  if (const absl::Status status = Target::CheckNames(TargetOf(arguments), arguments.provider); !status.ok()) {
     return WrongUsage(status.message());
+  }
   const std::string& input = arguments.models.empty() ? arguments.input : arguments.models[0];
   if (!input.empty()) pipeline.input = input;
   if (!input.empty() || !arguments.output.empty()) pipeline.output = arguments.output;
@@ -102,8 +103,9 @@ int ChooseReports(const Arguments& arguments, OptimizeOptions& options) {
     for (const fs::path& other : {options.pipeline.input, options.pipeline.output, fs::path(arguments.pipeline)}) {
       std::error_code ignored;
       if (fs::weakly_canonical(fs::absolute(report, ignored), ignored) !=
-          fs::weakly_canonical(fs::absolute(other, ignored), ignored))
+          fs::weakly_canonical(fs::absolute(other, ignored), ignored)) {
         continue;
+      }
       return WrongUsage(absl::StrCat("the report would overwrite '", other.string(), "'; give it another name"));
     }
     if (const absl::Status status = CheckWritable(report); !status.ok()) return Fail(status);
@@ -162,8 +164,9 @@ absl::StatusOr<BatchReport> BatchWithProgress(OptimizeOptions options, const Arg
 }
 
 int BatchAndReport(const OptimizeOptions& options, const Arguments& arguments) {
-  if (options.pipeline.output.extension() == ".onnx")
+  if (options.pipeline.output.extension() == ".onnx") {
     return WrongUsage("the output of a batch is a folder, as in `-o out/`");
+  }
   if (!arguments.dump.empty() ||
       std::ranges::any_of(arguments.reports, [](const std::string& r) { return r.ends_with(".html"); })) {
     return WrongUsage("--dump and HTML reports are for one model, not for a batch");
@@ -174,8 +177,9 @@ int BatchAndReport(const OptimizeOptions& options, const Arguments& arguments) {
   std::vector<fs::path> paths(arguments.reports.begin(), arguments.reports.end());
   if (paths.empty()) paths = {options.pipeline.output / kBatchReportName};
   for (const fs::path& path : paths) {
-    if (const absl::Status status = WriteTextFile(path, json); !status.ok())
+    if (const absl::Status status = WriteTextFile(path, json); !status.ok()) {
       report->errors.emplace_back(status.message());
+    }
   }
   Print(arguments.json ? json : arguments.quiet ? "" : FormatBatch(*report));
   for (const BatchItem& item : report->models) {
@@ -260,13 +264,15 @@ int RunOrtOptimizer(const Arguments& arguments) {
 int RunSimplify(const Arguments& arguments) {
   SimplifyRequest request = arguments.simplify;
   for (const std::string& shape : arguments.shapes) {
-    if (const absl::Status status = AddInputShape(shape, request.input_shapes); !status.ok())
+    if (const absl::Status status = AddInputShape(shape, request.input_shapes); !status.ok()) {
       return WrongUsage(status.message());
+    }
   }
   if (!arguments.max_folded_size.empty()) {
     request.max_folded_size = ParseByteSize(arguments.max_folded_size);
-    if (!request.max_folded_size)
+    if (!request.max_folded_size) {
       return WrongUsage(absl::StrCat("'", arguments.max_folded_size, "' is no size such as 1KB"));
+    }
   }
   absl::StatusOr<LoadedModel> source = ReadModel(arguments.input);
   if (!source.ok()) return Fail(source.status());
@@ -306,8 +312,9 @@ int RunVerify(const Arguments& arguments) {
 }
 
 int RunExtract(const Arguments& arguments) {
-  if (arguments.inputs.empty() && arguments.outputs.empty())
+  if (arguments.inputs.empty() && arguments.outputs.empty()) {
     return WrongUsage("name values with --inputs or --outputs");
+  }
   return PrintOrFail(ExtractText(arguments));
 }
 

@@ -204,8 +204,9 @@ absl::StatusOr<Pipeline> SimplifyPipeline(const SimplifyRequest& request, const 
     return absl::InvalidArgumentError(absl::StrCat("the dtype must be fp16 or fp32, not '", request.dtype, "'"));
   }
   Pipeline pipeline{.name = "simplify", .target = "onnx"};
-  if (request.skip_shape_inference)
+  if (request.skip_shape_inference) {
     pipeline.notes.emplace_back("shapes are inferred all the same: every rewrite is proved by them");
+  }
   ABSL_ASSIGN_OR_RETURN(const OptionValues simplify, SimplifyOptions(request));
   ABSL_RETURN_IF_ERROR(AppendCut(request, model, pipeline));
   ABSL_RETURN_IF_ERROR(AppendShapes(request.input_shapes, model, pipeline));

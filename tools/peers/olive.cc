@@ -88,8 +88,9 @@ class Settings {
   void Include(Settings& inner) { status_.Update(inner.Finish()); }
 
   absl::Status Finish() {
-    for (const auto& [key, value] : left_)
+    for (const auto& [key, value] : left_) {
       Refuse(*value, absl::StrCat("sets '", key, "', which ortopt has no equivalent of"));
+    }
     return status_;
   }
 
@@ -155,16 +156,18 @@ void TranslateDynamicQuantization(Settings& pass, Pipeline& pipeline) {
   const std::string type = absl::AsciiStrToLower(
       pass.Get<std::string>("precision").value_or(pass.Get<std::string>("weight_type").value_or("int8")));
   const bool is_unsigned = type == "uint8" || type == "quint8";
-  if (!is_unsigned && type != "int8" && type != "qint8")
+  if (!is_unsigned && type != "int8" && type != "qint8") {
     pass.Refuse(absl::StrCat("asks for ", type, "; only int8 and uint8 are made"));
+  }
   // Full-range int8 saturates on processors without VNNI, so it is made only on request.
   const bool full_range = pass.Get<bool>("reduce_range") == false;
   const Strings all = {"Attention", "Gather", "Gemm", "MatMul"};
   Strings excluded = OpsLeftOut(pass, all, all);
   if (std::ranges::count(excluded, "MatMul") == 0) std::erase(excluded, "Gemm");
   for (std::string& op : pass.GetList("op_types_to_exclude")) excluded.push_back(std::move(op));
-  if (pass.Get<bool>("quant_preprocess").value_or(true))
+  if (pass.Get<bool>("quant_preprocess").value_or(true)) {
     pass.Check(Append(pipeline, "simplify", {{"skip", Strings{"tied-weights"}}}));
+  }
   pass.Accept({"quant_mode"}, std::string("dynamic"));
   pass.Accept({"activation_symmetric", "ActivationSymmetric", "ForceQuantizeNoInputCheck", "extra.Sigmoid.nnapi"},
               false);
@@ -275,8 +278,9 @@ std::vector<const JsonValue*> OrderPasses(Settings& workflow) {
   const JsonValue *passes = workflow.Take("passes"), *flows = workflow.Take("pass_flows");
   std::vector<const JsonValue*> order;
   if (!passes || !passes->As<JsonValue::Object>()) return workflow.Refuse("needs an object of 'passes'"), order;
-  if (flows && flows->children.size() != 1)
+  if (flows && flows->children.size() != 1) {
     return workflow.Refuse(*flows, "must have one pass flow, not a choice"), order;
+  }
   for (const JsonValue& entry : flows ? flows->children[0].children : passes->children) {
     const JsonValue* pass = !flows                    ? &entry
                             : entry.As<std::string>() ? passes->Find(*entry.As<std::string>())
@@ -288,8 +292,9 @@ std::vector<const JsonValue*> OrderPasses(Settings& workflow) {
 }
 
 void FindProviders(const JsonValue& json, std::set<std::string>& providers) {
-  if (const std::string* text = json.As<std::string>(); text && text->ends_with("ExecutionProvider"))
+  if (const std::string* text = json.As<std::string>(); text && text->ends_with("ExecutionProvider")) {
     providers.insert(*text);
+  }
   for (const JsonValue& child : json.children) FindProviders(child, providers);
 }
 
@@ -313,8 +318,9 @@ void TranslateTarget(Settings& workflow, Pipeline& pipeline) {
 void TranslatePaths(Settings& workflow, Pipeline& pipeline) {
   std::error_code ignored;
   const std::string name = workflow.Get<std::string>("output_name").value_or("model");
-  if (const auto folder = workflow.Get<std::string>("output_dir"))
+  if (const auto folder = workflow.Get<std::string>("output_dir")) {
     pipeline.output = fs::absolute(fs::path(*folder) / (name + ".onnx"), ignored);
+  }
   const JsonValue* json = workflow.Take("input_model");
   if (!json) return;
   Settings model(*json, "config", workflow.origin(), "input_model");

@@ -95,8 +95,9 @@ class Sizer {
         Variable& variable = variables_[entry->second];
         // A mask that shares its length with the tokens has no past in it.
         if (variable.role == Role::kMask) variable.role = RoleOf(*input, axis, static_cast<int>(shape.size()));
-        if (!variable.fixed && twin && twin->rank() == std::ssize(shape))
+        if (!variable.fixed && twin && twin->rank() == std::ssize(shape)) {
           variable.fixed = (*twin->shape())[axis].constant();
+        }
       }
     }
     for (int i = 0; i < std::ssize(variables_); ++i) {
@@ -113,8 +114,9 @@ class Sizer {
     const int64_t by_role[] = {profile.batch,           profile.sequence, past,
                                past + profile.sequence, profile.image,    profile.sequence};
     sizes_.clear();
-    for (const Variable& variable : variables_)
+    for (const Variable& variable : variables_) {
       sizes_.push_back(variable.fixed.value_or(by_role[static_cast<int>(variable.role)]));
+    }
     if (const auto sequences = by_role_.find(Role::kSequence); sequences != by_role_.end()) {
       for (int64_t i = 0; i < std::ssize(sequences->second); ++i) sizes_[sequences->second[i]] += i % 2 * profile.step;
     }
@@ -302,8 +304,9 @@ absl::StatusOr<std::vector<Feed>> GenerateFeeds(Model& source, const Model& resu
       if (!flag && flags.empty()) continue;
       sizer.Choose(profile, flag);
       Feed feed{sizer.Label()};
-      for (const std::string& name : flags)
+      for (const std::string& name : flags) {
         absl::StrAppend(&feed.label, feed.label.empty() ? "" : ", ", name, flag ? "=true" : "=false");
+      }
       if (++times_used[feed.label] > 2) continue;
       feed.label =
           absl::StrCat("generated inputs ", feeds.size() + 1, feed.label.empty() ? "" : " (" + feed.label + ")");

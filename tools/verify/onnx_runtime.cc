@@ -284,8 +284,9 @@ absl::Status RunInChild(absl::FunctionRef<void()> work, Channel& channel, int ti
 // The library in a Python or conda environment; empty if there is none.
 fs::path LibraryIn(const fs::path& prefix) {
   std::string escaped;
-  for (const char c : prefix.string())
+  for (const char c : prefix.string()) {
     absl::StrAppend(&escaped, std::strchr("*?[\\", c) ? "\\" : "", std::string(1, c));
+  }
   for (const char* pattern :
        {"/lib/python3*/site-packages/onnxruntime/capi/libonnxruntime.so*", "/lib/libonnxruntime.so*"}) {
     glob_t found{};

@@ -43,8 +43,9 @@ double MedianMagnitude(std::vector<double> values) {
 bool ComputesInHalf(const Model& model) {
   bool half = false;
   ForEachNode(model.graph(), [&](Node& node) {
-    for (const Value* output : node.outputs())
+    for (const Value* output : node.outputs()) {
       half |= output && IsFloat(output->dtype()) && BitWidth(output->dtype()) == 16;
+    }
   });
   return half;
 }
@@ -96,8 +97,9 @@ std::vector<Value*> ComputedValues(const Model& model) {
   std::vector<Value*> values;
   for (const Node& node : model.graph().nodes()) {
     for (Value* value : node.outputs()) {
-      if (value && !value->uses().empty() && value->dtype() != DType::kUnknown && !value->constant())
+      if (value && !value->uses().empty() && value->dtype() != DType::kUnknown && !value->constant()) {
         values.push_back(value);
+      }
     }
   }
   return values;
@@ -218,8 +220,9 @@ absl::Status Verifier::RunResult(const fs::path& path, const Model& result, cons
     }
     for (const OutputError& error : CompareOutputs(expected_[i], *(*runs)[i], tolerance_)) {
       if ((*runs)[i]->contains(error.output) ? unsteady.contains(error.output) : options_.allow_fewer_outputs) continue;
-      if (Differs(error))
+      if (Differs(error)) {
         mismatch(i, absl::StrCat("output '", error.output, "' ", error.mismatch, ", on ", feeds[i].label));
+      }
       OutputError& kept = worst[error.output];
       kept = {error.output, std::max(kept.largest_error, error.largest_error),
               Differs(kept) ? kept.mismatch : error.mismatch};
@@ -278,8 +281,9 @@ absl::StatusOr<std::string> Verifier::FindDivergence(const fs::path& before, con
   for (const LoadedModel* loaded : {&old_model, &new_model}) {
     Graph& graph = loaded->model->graph();
     absl::flat_hash_set<std::string> shared;
-    for (const Value* value : ComputedValues(*(loaded == &old_model ? new_model : old_model).model))
+    for (const Value* value : ComputedValues(*(loaded == &old_model ? new_model : old_model).model)) {
       shared.insert(value->name);
+    }
     for (const OutputPort& port : graph.output_ports) shared.erase(port.name);
     for (Value* value : ComputedValues(*loaded->model)) {
       if (shared.contains(value->name)) graph.AddOutput(*value, {value->name, {value->dtype()}});
@@ -294,8 +298,9 @@ absl::StatusOr<std::string> Verifier::FindDivergence(const fs::path& before, con
   for (const Value* value : ComputedValues(*new_model.model)) {
     if (!values[0].contains(value->name) || !values[1].contains(value->name)) continue;
     const OutputError error = CompareTensors(*values[0][value->name], *values[1][value->name], tolerance_);
-    if (Differs(error))
+    if (Differs(error)) {
       return absl::StrCat("'", value->name, "', from ", value->producer()->Describe(), ", which ", error.mismatch);
+    }
   }
   return "";
 }
