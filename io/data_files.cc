@@ -37,10 +37,6 @@ bool SpellsWayOut(std::string_view location) {
   return has_drive || path.is_absolute() || *path.begin() == "..";
 }
 
-bool IsWithin(const fs::path& path, const fs::path& folder) {
-  return !folder.empty() && std::mismatch(folder.begin(), folder.end(), path.begin(), path.end()).first == folder.end();
-}
-
 // model.onnx_data, model.onnx_data_1, ...
 bool IsShardName(std::string_view name) {
   const std::string_view stem = name.substr(0, name.find_last_not_of("0123456789") + 1);
@@ -57,19 +53,28 @@ fs::path ResolveLocation(const fs::path& folder, std::string_view location) {
   return literal ? folder / location : folder / WithSlashes(location);
 }
 
-DataFiles::DataFiles(const fs::path& model_path) : folder_(FolderOf(model_path)) {
-  std::error_code error;  // A folder that cannot be resolved is empty, and allows nothing.
-  const fs::path folder = fs::canonical(folder_, error);
-  allowed_folders_ = {folder, fs::canonical(model_path, error).parent_path()};
-  // A Hugging Face cache has links in <repository>/snapshots/<revision>/ to <repository>/blobs/, whose entries may
-  // link on to a blobs/ that all repositories share.
+bool IsWithin(const fs::path& path, const fs::path& folder) {
+  return !folder.empty() && std::ranges::mismatch(folder, path).in1 == folder.end();
+}
+
+// The cache has links in <repository>/snapshots/<revision>/ to <repository>/blobs/, whose entries may link on to a
+// blobs/ that all repositories share.
+bool IsCacheBlobFor(const fs::path& path, const fs::path& folder) {
   for (fs::path above = folder.parent_path(); above.has_relative_path(); above = above.parent_path()) {
     if (above.filename() != "snapshots") continue;
     const fs::path repository = above.parent_path();
     const fs::path shared = repository.parent_path() / "blobs";
-    allowed_folders_.push_back(repository / "blobs");
-    if (fs::exists(shared / ".huggingface-shared-blobs", error)) allowed_folders_.push_back(shared);
+    std::error_code error;
+    if (IsWithin(path, repository / "blobs")) return true;
+    if (IsWithin(path, shared) && fs::exists(shared / ".huggingface-shared-blobs", error)) return true;
   }
+  return false;
+}
+
+DataFiles::DataFiles(const fs::path& model_path) : folder_(FolderOf(model_path)) {
+  std::error_code error;  // A folder that cannot be resolved is empty, and allows nothing.
+  real_folder_ = fs::canonical(folder_, error);
+  folder_of_real_model_ = fs::canonical(model_path, error).parent_path();
 }
 
 TensorPtr DataFiles::Find(std::string_view location, int64_t end) {
@@ -97,7 +102,8 @@ void DataFiles::Open(Entry& entry) const {
     entry.problem = "is missing. Download or copy it into the model's folder";
   } else if (error) {
     entry.problem = absl::StrCat("cannot be opened: ", error.message());
-  } else if (std::ranges::none_of(allowed_folders_, [&](const fs::path& folder) { return IsWithin(real, folder); })) {
+  } else if (!IsWithin(real, real_folder_) && !IsWithin(real, folder_of_real_model_) &&
+             !IsCacheBlobFor(real, real_folder_)) {
     entry.problem = absl::StrCat("is a link that ", kOutside);
   } else if (auto file = SourceFile::Open(real); file.ok()) {
     entry.file = *std::move(file);

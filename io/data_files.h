@@ -19,6 +19,11 @@ std::filesystem::path FolderOf(const std::filesystem::path& model_path);
 // The path that a location stands for, whichever system wrote it.
 std::filesystem::path ResolveLocation(const std::filesystem::path& folder, std::string_view location);
 
+// These two take paths whose links are resolved. Nothing is within an empty path.
+bool IsWithin(const std::filesystem::path& path, const std::filesystem::path& folder);
+// Whether `folder` is in a snapshot of a Hugging Face cache, and `path` among the blobs that its links lead to.
+bool IsCacheBlobFor(const std::filesystem::path& path, const std::filesystem::path& folder);
+
 // Problems are collected, so that one error can list them all.
 class DataFiles {
  public:
@@ -49,7 +54,9 @@ class DataFiles {
   static std::string FindProblem(const Entry& entry);
 
   std::filesystem::path folder_;
-  std::vector<std::filesystem::path> allowed_folders_;
+  // With links resolved. The two differ if the model is a link.
+  std::filesystem::path real_folder_;
+  std::filesystem::path folder_of_real_model_;
   std::vector<Entry> entries_;
   absl::flat_hash_map<std::string, size_t> by_location_;
 };

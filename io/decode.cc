@@ -17,8 +17,8 @@ namespace {
 
 using google::protobuf::RepeatedPtrField;
 
-constexpr size_t kEmptyFieldBytes = 2;  // A tag and a length.
-constexpr size_t kMaxSharedBytes = 128;
+constexpr size_t kEmptyFieldBytes = 2;   // A tag and a length.
+constexpr size_t kMaxSharedBytes = 128;  // Equal tensor attributes up to this size are decoded once.
 
 // What remains of each import stays in the list, in its place.
 std::vector<OpsetImport> TakeOpsets(RepeatedPtrField<onnx::OperatorSetIdProto>& protos) {
@@ -105,7 +105,10 @@ class GraphDecoder {
 
   // Returns whether the serialized nodes could be parsed.
   bool Decode(onnx::GraphProto& proto, std::span<const std::string_view> serialized_nodes = {}) {
-    if (nesting_ > kMaxGraphNesting) return Note(NestingError()), true;
+    if (nesting_ > kMaxGraphNesting) {
+      Note(NestingError());
+      return true;
+    }
     graph_.name = TakeName(proto);
     values_.reserve(proto.input_size() + proto.initializer_size() + proto.node_size() + serialized_nodes.size());
     for (onnx::ValueInfoProto& input : *proto.mutable_input()) {
@@ -114,11 +117,7 @@ class GraphDecoder {
     }
     for (onnx::TensorProto& tensor : *proto.mutable_initializer()) AddInitializer(tensor);
     for (onnx::SparseTensorProto& sparse : *proto.mutable_sparse_initializer()) AddSparseInitializer(sparse);
-    for (auto& node = *google::protobuf::Arena::Create<onnx::NodeProto>(proto.GetArena());
-         const std::string_view bytes : serialized_nodes) {
-      if (!node.ParseFromString(bytes)) return false;
-      AddNode(node);
-    }
+    if (!AddSerializedNodes(serialized_nodes, proto.GetArena())) return false;
     AddNodes(*proto.mutable_node());
     for (onnx::ValueInfoProto& output : *proto.mutable_output()) {
       std::string name = TakeName(output);
@@ -241,6 +240,17 @@ class GraphDecoder {
     DefineInitializer(proto.values().name(), nullptr).sparse_initializer = sparse.value_or(nullptr);
   }
 
+  // One message serves them all. It is in the arena, as their subgraphs must be until they are decoded.
+  bool AddSerializedNodes(std::span<const std::string_view> nodes, google::protobuf::Arena* arena) {
+    auto& proto = *google::protobuf::Arena::Create<onnx::NodeProto>(arena);
+    for (const std::string_view bytes : nodes) {
+      if (!proto.ParseFromString(bytes)) return false;
+      AddNode(proto);
+    }
+    return true;
+  }
+
+  // Adds the last nodes, and then finds what any node reads from below itself or from outside.
   void AddNodes(RepeatedPtrField<onnx::NodeProto>& protos) {
     for (onnx::NodeProto& proto : protos) AddNode(proto);
     for (const auto& [use, name] : unresolved_) use.node->SetInput(use.slot, FindFor(*use.node, name));
@@ -328,7 +338,8 @@ class GraphDecoder {
     // A third of an exporter's nodes are Constants, with a few dozen values among them.
     std::ignore = proto.SerializeToString(&serialized_);
     if (const auto known = small_tensors_.find(serialized_); known != small_tensors_.end()) {
-      return attribute = known->second, absl::OkStatus();
+      attribute = known->second;
+      return absl::OkStatus();
     }
     ABSL_RETURN_IF_ERROR(DecodeAttribute(proto, sources_, defer, attribute));
     small_tensors_.emplace(serialized_, attribute);

@@ -156,6 +156,11 @@ absl::Status Destination::CheckOutput(std::span<const ModelFile> sources) {
         "cannot write '", path_.native(), "': it is ",
         name_.empty() || S_ISDIR(status.st_mode) ? "a folder" : "a device or pipe", ". Give the name of a file"));
   }
+  if (absl::EndsWithIgnoreCase(name_, ".ort")) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "cannot write '", path_.native(),
+        "': ONNX Runtime would read it as its own .ort format, which ortopt does not write. End the name in .onnx"));
+  }
   if (!exists) return absl::OkStatus();
   old_mode_ = status.st_mode & 0777;
   const fs::path entry = RealEntry(path_);

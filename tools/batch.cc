@@ -18,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "io/data_files.h"
 #include "passes/stopwatch.h"
 #include "tools/files.h"
 #include "tools/json.h"
@@ -63,15 +64,11 @@ fs::path Resolved(const fs::path& path) {
   return resolved.has_filename() ? resolved : resolved.parent_path();
 }
 
-bool IsWithin(const fs::path& path, const fs::path& folder) {
-  return std::ranges::mismatch(folder, path).in1 == folder.end();
-}
-
-// A link must not bring a private file into the output. Those of a Hugging Face snapshot lead into its cache's blobs.
+// A link must not bring a private file into the output.
 bool StaysInside(const fs::path& file, const fs::path& root) {
   std::error_code ignored;
-  const fs::path target = fs::canonical(file, ignored), blobs = target.parent_path();
-  return IsWithin(target, root) || (blobs.filename() == "blobs" && IsWithin(root, blobs.parent_path() / "snapshots"));
+  const fs::path target = fs::canonical(file, ignored);
+  return IsWithin(target, root) || IsCacheBlobFor(target, Resolved(file.parent_path()));
 }
 
 absl::Status AddFolder(const fs::path& folder, const fs::path& destination, const fs::path& output, BatchPlan& plan) {

@@ -22,7 +22,8 @@ constexpr std::string_view kRepairPasses = "unify-dtypes,infer-shapes";
 
 // The reader gives one fault, or a count and then a fault to a line.
 std::vector<Problem> ReadingProblems(std::string_view message, const fs::path& path) {
-  std::vector<std::string_view> lines = absl::StrSplit(absl::StripPrefix(message, path.string() + ": "), "\n  ");
+  absl::ConsumePrefix(&message, absl::StrCat("'", path.string(), "': "));
+  std::vector<std::string_view> lines = absl::StrSplit(message, "\n  ");
   if (lines.size() > 1) lines.erase(lines.begin());
   std::vector<Problem> problems;
   for (const std::string_view line : lines) {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "graph/opaque.h"
 #include "tools/inspect.h"
 #include "tools/text.h"
 
@@ -34,6 +36,16 @@ struct AttributeWriter {
   void operator()(const TensorPtr& tensor) const {
     absl::StrAppend(&item.text, Name(tensor->dtype()), "[", absl::StrJoin(tensor->dims(), ", "), "]");
     item.tensors.push_back(tensor);
+  }
+  void operator()(const std::shared_ptr<const SparseTensor>& sparse) const {
+    absl::StrAppend(&item.text, "sparse [", absl::StrJoin(sparse->dims, ", "), "] of ");
+    (*this)(sparse->values);
+    if (sparse->indices) item.tensors.push_back(sparse->indices);
+  }
+  void operator()(const std::shared_ptr<const OpaqueAttribute>& opaque) const {
+    if (!opaque->holds_types) return (*this)(opaque->sparse_tensors);
+    item.text += "a type";
+    item.tensors.push_back(TensorFromStrings({std::ssize(opaque->types)}, opaque->types));
   }
   template <typename T>
   void operator()(const std::vector<T>& list) const {
@@ -67,8 +79,8 @@ Item NodeItem(const Node& node) {
 void ListGraph(const Graph& graph, const std::string& path, Sections& sections) {
   for (const Value* value : graph.initializers()) {
     Item& item = sections["initializers"][path + value->name];
-    if (value->initializer()) AttributeWriter{item}(value->initializer());
-    if (!value->initializer()) item.text = "sparse";
+    const AttributeWriter write{item};
+    value->initializer() ? write(value->initializer()) : write(value->sparse_initializer);
   }
   if (!path.empty()) {
     sections["nodes"][path].text = absl::StrCat("(", NamesOf(graph.inputs()), ") => (", NamesOf(graph.outputs()), ")");
@@ -80,6 +92,10 @@ void ListGraph(const Graph& graph, const std::string& path, Sections& sections) 
     for (const Attribute& attribute : node.attributes()) {
       if (Graph* const* subgraph = std::get_if<Graph*>(&attribute.value)) {
         ListGraph(**subgraph, absl::StrCat(name, " > ", attribute.name, " > "), sections);
+      }
+      const auto* list = std::get_if<std::vector<Graph*>>(&attribute.value);
+      for (size_t i = 0; list && i < list->size(); ++i) {
+        ListGraph(*(*list)[i], absl::StrCat(name, " > ", attribute.name, "[", i, "] > "), sections);
       }
     }
   }
@@ -119,6 +135,21 @@ bool SameValues(const Item& a, const Item& b, bool read_weights, Diff& diff) {
   });
 }
 
+// Callers may go by position, so it counts if the ports that both models have come in another order.
+void CompareOrder(std::string_view section, const std::vector<Port>& a, const std::vector<Port>& b, Diff& diff) {
+  const auto shared_names = [](const std::vector<Port>& ports, const std::vector<Port>& others) {
+    std::set<std::string_view> known;
+    for (const Port& port : others) known.insert(port.name);
+    std::vector<std::string_view> names;
+    for (const Port& port : ports) {
+      if (known.erase(port.name) > 0) names.push_back(port.name);
+    }
+    return absl::StrJoin(names, ", ");
+  };
+  const std::string before = shared_names(a, b), after = shared_names(b, a);
+  if (before != after) diff.changes.push_back({std::string(section), "(order)", before, after});
+}
+
 std::string Shortened(const std::string& text) {
   constexpr size_t kMaxLength = 56;
   if (text.empty()) return "-";
@@ -131,6 +162,8 @@ Diff DiffModels(const LoadedModel& a, const LoadedModel& b, bool read_weights) {
   Sections before = ListModel(a), after = ListModel(b);
   Diff diff;
   for (const std::string_view section : kSections) {
+    if (section == "inputs") CompareOrder(section, InputPorts(*a.model), InputPorts(*b.model), diff);
+    if (section == "outputs") CompareOrder(section, OutputPorts(*a.model), OutputPorts(*b.model), diff);
     for (const auto& [name, item] : after[section]) before[section].try_emplace(name);
     for (const auto& [name, old_item] : before[section]) {
       const Item& new_item = after[section][name];

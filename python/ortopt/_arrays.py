@@ -31,8 +31,8 @@ def as_array(tensor: Tensor) -> NDArray:
     return tensor.view().view(_DTYPES[tensor.dtype]).reshape(tensor.dims)
 
 
-def as_tensor(values: ArrayLike) -> Tensor:
-    """Shares the array's memory, if that is contiguous."""
+def as_tensor(values: ArrayLike, *, share: bool = False) -> Tensor:
+    """Copies an array that its owner could go on to change, unless told to `share` its memory."""
     array = np.asarray(values)
     if array.dtype.kind in "OSU" and all(isinstance(element, str | bytes) for element in array.flat):
         strings = [e.encode(errors="surrogateescape") if isinstance(e, str) else bytes(e) for e in array.flat]
@@ -40,6 +40,8 @@ def as_tensor(values: ArrayLike) -> Tensor:
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if dtype not in _NAMES:
         raise EditError(f"an array of {array.dtype} cannot be a weight. Use one of: {', '.join(map(str, _NAMES))}")
+    if array.flags.writeable and not share:
+        array = array.astype(dtype, order="C")
     flat = np.require(array, dtype, ["C", "A"]).reshape(-1)
     return Tensor.of_bytes(_NAMES[dtype], array.shape, flat.view(np.uint8))
 

@@ -7,8 +7,9 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -33,32 +34,14 @@ def optimize_many(
     A model that fails has the state "failed", and does not stop the others. Each model is one task for `executor`,
     whose workers must see the files under the same paths. The default is a thread for each core.
     """
-    if executor is None:
-        with ThreadPoolExecutor(1 if verify else os.cpu_count()) as threads:
-            return optimize_many(
-                models,
-                output,
-                pipeline=pipeline,
-                target=target,
-                provider=provider,
-                verify=verify,
-                force=force,
-                executor=threads,
-            )
     start = time.monotonic()
     job = _Job.of(pipeline, target, provider, verify, force)
     inputs = [models] if isinstance(models, str | os.PathLike) else models
     pairs, companions, plan_warnings = _core.plan_batch(
         [Path(path).absolute() for path in inputs], Path(output).absolute()
     )
-    futures: list[Future[dict[str, Any]]] = []
-    try:
-        futures.extend(executor.submit(_update_model, source, result, job) for source, result in pairs)
-        items = [_item_of(future, *pair) for future, pair in zip(futures, pairs, strict=True)]
-    except BaseException:
-        for future in futures:
-            future.cancel()
-        raise
+    with nullcontext(executor) if executor else ThreadPoolExecutor(1 if verify else os.cpu_count()) as workers:
+        items = _update_models(pairs, job, workers)
     copied, errors = _copy_companions(companions)
     doubts = [f"{item['input']}: {item['message']}" for item in items if item["message"] and item["state"] != "failed"]
     for message in [*plan_warnings, *doubts]:
@@ -85,15 +68,30 @@ class _Job:
 
     @staticmethod
     def of(pipeline: Pipeline, target: str | None, provider: str | None, verify: bool | Verify, force: bool) -> _Job:
+        if not isinstance(pipeline, str | os.PathLike | Mapping):
+            pipeline = list(pipeline)  # An iterator would be used up before the first model.
         options = make_options(pipeline, target, provider, verify)  # A mistake is one error here, not one a model.
         if isinstance(verify, Verify):
-            verify = dataclasses.replace(verify, inputs=[Path(path).absolute() for path in verify.paths()])
+            inputs = [Path(path).absolute() for path in verify.paths()]
+            runtime = Path(verify.runtime).absolute() if verify.runtime else None
+            verify = dataclasses.replace(verify, inputs=inputs, runtime=runtime)
         if isinstance(pipeline, str | os.PathLike):
             for note in options.notes:  # They are no part of the JSON.
                 warnings.warn(note, ModelWarning, stacklevel=3)
             return _Job(json.loads(options.to_json()), target, provider, verify, force)
         # Nothing shows whether a function has changed since the last run.
         return _Job(pipeline, target, provider, verify, force or any(map(callable, pipeline)))
+
+
+def _update_models(pairs: list[tuple[Path, Path]], job: _Job, executor: Executor) -> list[dict[str, Any]]:
+    futures: list[Future[dict[str, Any]]] = []
+    try:
+        futures.extend(executor.submit(_update_model, source, result, job) for source, result in pairs)
+        return [_item_of(future, *pair) for future, pair in zip(futures, pairs, strict=True)]
+    except BaseException:
+        for future in futures:
+            future.cancel()
+        raise
 
 
 def _update_model(source: Path, result: Path, job: _Job) -> dict[str, Any]:

@@ -130,7 +130,7 @@ def load(model: Source, *, weights: Weights | None = None) -> Model:
         return Model(_core.load(model, {}))
     from . import _arrays
 
-    tensors = {name: _arrays.as_tensor(array) for name, array in (weights or {}).items()}
+    tensors = {name: _arrays.as_tensor(array, share=True) for name, array in (weights or {}).items()}
     source = model if isinstance(model, str | os.PathLike) else _arrays.of_bytes(_serialize(model))
     return Model(_core.load(source, tensors))
 

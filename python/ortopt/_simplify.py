@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 import warnings
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -80,9 +81,7 @@ def _run_checked(
     source, result = folder / "source.onnx", folder / "result.onnx"
     model.save(source)
     if feed:
-        import numpy as np
-
-        np.savez(folder / "inputs.npz", allow_pickle=False, **feed)
+        _save_feed(feed, folder / "inputs.npz")
         verify = dataclasses.replace(verify, inputs=folder / "inputs.npz")
     checked = options.copy()
     set_verify(checked, verify)
@@ -93,3 +92,13 @@ def _run_checked(
         model._core.run(options, None)
         return model.to_proto(), False
     return load(result).to_proto(), report["verification"]["verdict"] == "passed"
+
+
+def _save_feed(feed: Mapping[str, NDArray], path: Path) -> None:
+    """As numpy.savez, whose own keywords would clash with the names of inputs."""
+    import numpy as np
+
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in feed.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)

@@ -90,6 +90,19 @@ def test_links_are_copied_from_a_hugging_face_cache_and_not_from_elsewhere(expor
     assert not (tmp_path / "out" / "config.json").is_symlink()
 
 
+@pytest.mark.parametrize("marked", [True, False])
+def test_configs_are_copied_from_the_blobs_that_a_cache_shares(export, tmp_path, marked):
+    snapshot = tmp_path / "hub" / "repository" / "snapshots" / "main"
+    snapshot.mkdir(parents=True)
+    blobs = shutil.copytree(export, tmp_path / "hub" / "blobs")
+    if marked:
+        (blobs / ".huggingface-shared-blobs").touch()
+    for name in ("encoder.onnx", "config.json"):
+        (snapshot / name).symlink_to(blobs / name)
+    ortopt(snapshot, "-o", tmp_path / "out")
+    assert (tmp_path / "out" / "config.json").exists() == marked
+
+
 def test_only_known_configs_are_copied_and_they_stay_as_private_as_they_were(export, tmp_path):
     for name in ("credentials.json", "db_config.json", "secrets.yaml", "README.md", "spiece.model"):
         (export / name).write_text(name)

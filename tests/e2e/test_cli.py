@@ -83,6 +83,13 @@ def test_a_pipeline_file_names_files_relative_to_itself_and_the_command_line_win
         ("model.onnx -o out.onnx --pipeline bad.json", 1, "bad.json:2: unknown pass 'fuze'"),
         ("model.onnx -o out.onnx --verify --runtime none.so", 1, "pip install onnxruntime"),
         ("missing.onnx -o out.onnx", 1, "missing.onnx"),
+        ("model.onnx -o out.ort", 1, ".ort format"),
+        ("model.onnx -o -", 2, "standard output"),
+        ("model.onnx -o good.json --pipeline ./good.json", 2, "would overwrite the pipeline"),
+        ("model.onnx -o out.onnx --pipeline simplify,fuse", 2, "with --passes"),
+        ("model.onnx -o out.onnx --passes default", 2, "with --pipeline"),
+        ("simplify model.onnx out.onnx --custom-lib ops.so", 2, "--custom-lib"),
+        ("simplify model.onnx out.onnx third.onnx", 2, "CHECK_N"),
         ("extract model.onnx -o out.onnx --outputs sme", 1, "did you mean 'same'"),
     ],
 )

@@ -41,6 +41,7 @@ def test_the_runtimes_optimizer_command_works_as_it_stands(gpt2_tiny, tmp_path):
     [
         ("", "Conv Relu Shape"),
         ("3", "Conv Relu Shape"),
+        ("3 --test-input-shape x:1,2,4,4", "Conv Relu Shape"),
         ("--skip-fuse-bn", "BatchNormalization Conv Relu Shape"),
         ("--skip-optimization", "BatchNormalization Conv Relu Shape"),
         ("--skip-optimization eliminate_identity", "Conv Relu Shape"),

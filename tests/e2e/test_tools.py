@@ -72,6 +72,11 @@ def test_check_lists_all_problems_with_their_paths(tmp_path):
         assert words in report
 
 
+def test_check_names_the_file_once(tmp_path):
+    source = save_model(tmp_path, CHECKED["dangling name"][0])
+    assert ortopt("check", source, status=1).stdout.count(source.name) == 1
+
+
 def test_verify_generates_several_sizes_for_a_decoder_with_a_cache(gpt2_tiny):
     result = as_json("verify", gpt2_tiny, optimize(gpt2_tiny))
     assert result["verdict"] == "passed"
@@ -180,6 +185,21 @@ def test_diff_reads_large_weights_only_on_request(tmp_path):
     assert as_json("diff", a, b) == {"changes": [], "unread_tensors": 1}
     assert [change["item"] for change in as_json("diff", a, b, "--weights")["changes"]] == ["w"]
     assert ortopt("diff", a, a, "--weights").stdout == "No differences.\n"
+
+
+def test_diff_sees_the_order_of_ports_and_the_values_of_sparse_tensors(tmp_path):
+    def save(name, inputs, value):
+        model = onnx.parser.parse_model(text(f"({inputs}) => (float[2] y) {{ y = Sum(a, b, w) }}"))
+        values, indices = onnx.numpy_helper.from_array(np.float32([value]), "w"), np.int64([1])
+        sparse = onnx.helper.make_sparse_tensor(values, onnx.numpy_helper.from_array(indices), [2])
+        model.graph.sparse_initializer.append(sparse)
+        onnx.save(model, tmp_path / name)
+        return tmp_path / name
+
+    a, b = save("a.onnx", "float[2] a, float[2] b", 1), save("b.onnx", "float[2] b, float[2] a", 2)
+    assert as_json("diff", a, a)["changes"] == []
+    changes = {change["item"]: change["after"] for change in as_json("diff", a, b)["changes"]}
+    assert changes == {"(order)": "b, a", "w": "sparse [2] of float[1], other values"}
 
 
 def test_the_two_halves_of_a_cut_compute_the_whole(tmp_path):

@@ -37,6 +37,15 @@ def test_reading_a_graph(chain):
     assert "Relu" in model.to_text() and "float[N, 3]" in repr(b)
 
 
+def test_an_edit_keeps_the_values_that_an_array_had(chain):
+    model, array = ortopt.load(chain), np.ones((4, 3), np.float32)
+    model.graph.find("w").set_weight(array)
+    added = model.graph.add_weight("v", array)
+    node = model.graph.add_node("Constant", [], {"value": array})
+    array[:] = 2
+    assert all((kept == 1).all() for kept in (model.weights["w"], added.weight, node.attribute("value")))
+
+
 def test_edits_compute_what_they_say(chain, tmp_path):
     model = ortopt.load(chain)
     graph = model.graph

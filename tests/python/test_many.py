@@ -61,6 +61,11 @@ def test_what_the_command_would_say_is_a_warning(tmp_path):
     assert "export" in messages and "not verified" in messages
 
 
+def test_steps_from_an_iterator_run_on_every_model(models, tmp_path):
+    batch = ortopt.optimize_many(models, tmp_path / "out", pipeline=iter(["simplify"]))
+    assert [item["nodes_after"] < item["nodes_before"] for item in batch["models"]] == [True] * 6
+
+
 def test_a_wrong_pipeline_is_one_error(models, tmp_path):
     with pytest.raises(ortopt.PipelineError):
         ortopt.optimize_many(models, tmp_path / "out", pipeline=["simplfy"])

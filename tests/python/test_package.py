@@ -152,6 +152,11 @@ def test_an_interrupt_stops_the_pipeline(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_simplify_checks_with_inputs_of_any_name():
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (float[2] file) => (float[2] y) { y = Relu(file) }'
+    assert ortopt.simplify(onnx.parser.parse_model(text), 1, input_data={"file": normal(2)})[1]
+
+
 def test_simplify_stands_in_for_onnxsim(linear, tmp_path):
     source = onnx.load(linear)
     result, ok = ortopt.simplify(source, 3, overwrite_input_shapes={"x": [2, 512]}, input_data={"x": normal(2, 512)})

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
 #include "passes/extract.h"
@@ -54,16 +55,28 @@ absl::StatusOr<LoadedModel*> ReadToView(const fs::path& path) {
 
 std::string TargetOf(const Arguments& arguments) { return arguments.target.empty() ? "auto" : arguments.target; }
 
+bool IsSamePath(const fs::path& a, const fs::path& b) {
+  std::error_code ignored;
+  return fs::weakly_canonical(fs::absolute(a, ignored), ignored) ==
+         fs::weakly_canonical(fs::absolute(b, ignored), ignored);
+}
+
 // Each Choose function fills in its last argument, or prints an error and returns the exit status.
 int ChoosePipeline(const Arguments& arguments, const std::string& preset, Pipeline& pipeline) {
   if (arguments.passes.empty()) {
     absl::StatusOr<Pipeline> loaded = OpenPipeline(arguments.pipeline.empty() ? preset : arguments.pipeline);
-    if (absl::IsNotFound(loaded.status())) return WrongUsage(loaded.status().message());
+    if (absl::IsNotFound(loaded.status())) {
+      if (!ParseSteps(arguments.pipeline, "").ok()) return WrongUsage(loaded.status().message());
+      return WrongUsage("--pipeline takes a preset or a file; give passes with --passes");
+    }
     if (!loaded.ok()) return Fail(loaded.status());
     pipeline = *std::move(loaded);
   } else {
     absl::StatusOr<std::vector<Step>> steps = ParseSteps(arguments.passes, "--passes");
-    if (!steps.ok()) return WrongUsage(steps.status().message());
+    if (!steps.ok()) {
+      if (!OpenPipeline(arguments.passes).ok()) return WrongUsage(steps.status().message());
+      return WrongUsage("--passes takes passes; give a preset or a file with --pipeline");
+    }
     pipeline = {.name = arguments.passes, .steps = *std::move(steps)};
   }
   return kDone;
@@ -101,11 +114,7 @@ int ChooseReports(const Arguments& arguments, OptimizeOptions& options) {
       return WrongUsage(absl::StrCat("the report '", report, "' must end in .json or .html"));
     }
     for (const fs::path& other : {options.pipeline.input, options.pipeline.output, fs::path(arguments.pipeline)}) {
-      std::error_code ignored;
-      if (fs::weakly_canonical(fs::absolute(report, ignored), ignored) !=
-          fs::weakly_canonical(fs::absolute(other, ignored), ignored)) {
-        continue;
-      }
+      if (!IsSamePath(report, other)) continue;
       return WrongUsage(absl::StrCat("the report would overwrite '", other.string(), "'; give it another name"));
     }
     if (const absl::Status status = CheckWritable(report); !status.ok()) return Fail(status);
@@ -200,6 +209,10 @@ int RunPipeline(Pipeline pipeline, const Arguments& arguments, std::optional<Loa
   }
   if (pipeline.input.empty()) return WrongUsage("no model to read; write `ortopt model.onnx -o out.onnx`");
   if (pipeline.output.empty()) return WrongUsage("no place for the result; give the output after -o");
+  if (pipeline.output == "-") return WrongUsage("the result cannot go to standard output; give a file after -o");
+  if (pipeline.output.extension() == ".json" && IsSamePath(pipeline.output, arguments.pipeline)) {
+    return WrongUsage("the result would overwrite the pipeline file; give it another name");
+  }
   if (arguments.jobs.value_or(1) < 1) return WrongUsage("--jobs must be at least 1");
   OptimizeOptions options{std::move(pipeline)};
   if (const int status = ChooseReports(arguments, options)) return status;
@@ -261,7 +274,13 @@ int RunOrtOptimizer(const Arguments& arguments) {
   return pipeline.ok() ? RunPipeline(*std::move(pipeline), arguments) : WrongUsage(pipeline.status().message());
 }
 
-int RunSimplify(const Arguments& arguments) {
+int RunSimplify(const Arguments& given) {
+  int check_n = 0;
+  if (!absl::SimpleAtoi(given.check_n, &check_n)) {
+    return WrongUsage(absl::StrCat("CHECK_N, after the input and the output, is a number, not '", given.check_n, "'"));
+  }
+  Arguments arguments = given;
+  arguments.verify |= check_n > 0;
   SimplifyRequest request = arguments.simplify;
   for (const std::string& shape : arguments.shapes) {
     if (const absl::Status status = AddInputShape(shape, request.input_shapes); !status.ok()) {
@@ -278,6 +297,9 @@ int RunSimplify(const Arguments& arguments) {
   if (!source.ok()) return Fail(source.status());
   absl::StatusOr<Pipeline> pipeline = SimplifyPipeline(request, *source->model);
   if (!pipeline.ok()) return WrongUsage(pipeline.status().message());
+  if (!arguments.test_shapes.empty()) {
+    pipeline->notes.emplace_back("--test-input-shape has no effect: the check chooses several sizes itself");
+  }
   if (!arguments.verify && (arguments.rtol || arguments.atol)) {
     pipeline->notes.emplace_back("--check-rtol and --check-atol have no effect without --model-check");
   }

@@ -37,7 +37,9 @@ struct Arguments {
   OrtOptimizerRequest ort;
   SimplifyRequest simplify;
   std::vector<std::string> shapes;
+  std::vector<std::string> test_shapes;
   std::string max_folded_size;
+  std::string check_n = "0";  // As text, since the value of an unknown flag lands here, and that flag is the error.
   bool force = false;
   bool verify = false;
   bool explain = false;

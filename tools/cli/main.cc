@@ -131,9 +131,7 @@ void AddSimplify(CLI::App& app, Arguments& arguments) {
   };
   AddPositional(app, "INPUT", arguments.input, "The model to simplify");
   CLI::Option* output = app.add_option("OUTPUT", arguments.output, "Where to write the result")->option_text(" ");
-  app.add_option_function<int>(
-         "CHECK_N", [&](int count) { arguments.verify |= count > 0; }, "Above 0, as --verify")
-      ->option_text(" ");
+  app.add_option("CHECK_N", arguments.check_n, "Above 0, as --verify")->option_text(" ");
   AddOutput(app, arguments)->excludes(output);
   app.add_option_function<Words>("--skip-optimization,--skip-optimizer", skip,
                                  "Rewrites to skip; with no names, all but folding")
@@ -146,6 +144,7 @@ void AddSimplify(CLI::App& app, Arguments& arguments) {
   app.add_flag("--skip-shape-inference,--no-shape-infer", request.skip_shape_inference)->group("");
   app.add_option("--overwrite-input-shape,--input-shape,--input-shapes", arguments.shapes, "Fix the shapes of inputs")
       ->option_text("[NAME:]1,3,...");
+  app.add_option("--test-input-shape", arguments.test_shapes)->group("");
   app.add_option("--inputs", request.inputs, "Cut the graph at these values")->option_text("NAME...");
   app.add_option("--outputs", request.outputs, "End the graph at these values")->option_text("NAME...");
   app.add_option("--unused-output", request.unused_outputs, "Drop these outputs")->option_text("NAME...");

@@ -196,8 +196,7 @@ absl::Status Verifier::RunSource(std::vector<Feed> candidates) {
                               options_.inputs.empty() ? "; give inputs with --inputs" : "");
     }
   }
-  if (!options_.inputs.empty() && !why_not_.empty()) return absl::OkStatus();
-  if (!feeds_.empty()) why_not_.clear();
+  if (options_.inputs.empty() && !feeds_.empty()) why_not_.clear();
   return absl::OkStatus();
 }
 
