@@ -7,6 +7,26 @@
 #include "graph/model.h"
 
 namespace ortopt {
+namespace {
+
+// Contrib operators gain operands without a new version, and an opset newer than ours may add some to any operator.
+// Elsewhere an operand too many is a defect.
+bool HasNewerOperand(const Node& node) {
+  const Signature& signature = *node.op().signature;
+  const auto any_from = [](std::span<Value* const> values, size_t slot) {
+    return slot < values.size() && std::ranges::any_of(values.subspan(slot), std::identity());
+  };
+  const size_t inputs = signature.inputs.size(), outputs = signature.outputs.size();
+  const bool more_inputs = node.inputs().size() > inputs && !signature.input(static_cast<int>(inputs));
+  const bool more_outputs = node.outputs().size() > outputs && !signature.output(static_cast<int>(outputs));
+  if (!more_inputs && !more_outputs) return false;
+  const bool may_grow =
+      signature.is_contrib || (node.op().domain.empty() && node.graph().model().opset() > NewestKnownOpset());
+  return may_grow &&
+         ((more_inputs && any_from(node.inputs(), inputs)) || (more_outputs && any_from(node.outputs(), outputs)));
+}
+
+}  // namespace
 
 bool Value::IsOutput() const {
   return std::ranges::any_of(uses_, [](const Use& use) { return use.node->is_sink(); });
@@ -175,6 +195,7 @@ void Node::MarkStale() {
 
 void Node::Edited() {
   ++graph_->model().revision_;
+  if (known_ && HasNewerOperand(*this)) known_ = false;
   MarkStale();
 }
 

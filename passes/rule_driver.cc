@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <deque>
 #include <optional>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
@@ -14,6 +15,7 @@ namespace {
 // Real models settle in about four sweeps. The caps stop rules that undo each other.
 constexpr int kMaxSweeps = 32;
 constexpr int kMaxRevisits = 32;
+constexpr int kMaxRewritesOfOneNode = 1024;  // In one sweep, for rules that edit their root and leave it there.
 
 class Driver {
  public:
@@ -40,6 +42,8 @@ class Driver {
     bool changed = false;
     int revisits = 0;
     int first_new_node = rewriter_.model().num_node_ids();
+    const Node* root = nullptr;
+    int root_rewrites = 0;
     for (Node* node = graph.sink().next(); !node->is_sink() && node != stop_;) {
       if (node->stale()) stop_ = nullptr;
       if (node->id() < first_new_node) revisits = 0;
@@ -48,8 +52,13 @@ class Driver {
       const bool fired = Visit(*node, changed_within);
       Node* next = node->next();
       if (fired) {
-        if (revisits == 0) first_new_node = next_id;
-        if (++revisits <= kMaxRevisits) next = FirstToRevisit(node->removed() ? *next : *node, next_id);
+        if (revisits == 0) {
+          first_new_node = next_id;
+          root_rewrites = std::exchange(root, node) == node ? root_rewrites + 1 : 1;
+        }
+        if (++revisits <= kMaxRevisits && root_rewrites < kMaxRewritesOfOneNode) {
+          next = FirstToRevisit(node->removed() ? *next : *node, next_id);
+        }
       }
       if (fired || changed_within) {
         changed = true;

@@ -71,14 +71,13 @@ bool CheckOperands(Inference& ctx, const Signature& signature) {
       ctx.Fail(Defect::kOther, "attribute %s is missing", spec.name);
     }
   }
-  const bool too_many =
-      (ctx.num_inputs() > 0 && ctx.has(ctx.num_inputs() - 1) && !signature.input(ctx.num_inputs() - 1)) ||
-      (ctx.num_outputs() > 0 && ctx.node.outputs().back() && !signature.output(ctx.num_outputs() - 1));
-  // Contrib operators gain operands without a new version.
-  if (too_many && !signature.is_contrib && SignatureIsComplete(ctx.node)) {
+  int last_input = ctx.num_inputs() - 1, last_output = ctx.num_outputs() - 1;
+  while (last_input >= 0 && !ctx.has(last_input)) --last_input;
+  while (last_output >= 0 && !ctx.node.output(last_output)) --last_output;
+  if ((last_input >= 0 && !signature.input(last_input)) || (last_output >= 0 && !signature.output(last_output))) {
     ctx.Fail(Defect::kOther, "it cannot have %d inputs and %d outputs", ctx.num_inputs(), ctx.num_outputs());
   }
-  return !too_many && ctx.defect() == Defect::kNone;
+  return ctx.defect() == Defect::kNone;
 }
 
 // The first input of a type variable binds it, so after a conflict the outputs follow that input.

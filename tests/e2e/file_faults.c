@@ -4,6 +4,7 @@
 //   FAULT_AT    the number of the operation to stop at, from 0
 //   FAULT_KIND  "kill", or "full": from there on, all that needs space fails
 //   FAULT_BARE  if set, the file system has no hard links, extended attributes or reservations
+//   CUT_FILE    a file that is cut to half its size just before read number CUT_AT, from 0
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -50,6 +51,14 @@ int open(const char* path, int flags, ...) {
   const mode_t mode = va_arg(arguments, mode_t);
   va_end(arguments);
   FORWARD(open, path, -1, kNeedsSpace, path, flags, mode);
+}
+
+ssize_t pread(int fd, void* bytes, size_t size, off_t offset) {
+  static atomic_long count;
+  const char* path = getenv("CUT_FILE");
+  struct stat status;
+  if (path && count++ == atol(getenv("CUT_AT")) && (stat(path, &status) || truncate(path, status.st_size / 2))) abort();
+  return REAL(pread)(fd, bytes, size, offset);
 }
 
 ssize_t pwrite(int fd, const void* bytes, size_t size, off_t offset) {

@@ -9,10 +9,11 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from weight_files import FEED, contents, copy, expected_output, make_weights, save_weights
 
-from harness import NEWEST
+from harness import GPT2_TINY, NEWEST, ortopt
 
 # The first is large enough for the kernel to copy. The old shards hold other tensors than the new ones of their name.
 SIZES = [40_000, 300, 20_000, 500]
@@ -101,6 +102,25 @@ def test_a_limit_on_file_size_is_an_error_and_not_a_signal(tmp_path):
     done = copy(source, result, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (9_000, 9_000)))
     assert "File too large" in done.stderr
     assert contents(result.parent) == before
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_source_that_shrinks_at_any_read_gives_an_error_and_no_result(tmp_path, with_faults, external):
+    source, result = tmp_path / "m.onnx", tmp_path / "out" / "m.onnx"
+    model = onnx.load(GPT2_TINY)
+    onnx.save(model, source, save_as_external_data=external, location="data", size_threshold=0, convert_attribute=True)
+    victim = tmp_path / "data" if external else source
+    whole = victim.read_bytes()
+    read = 0
+    while True:
+        victim.write_bytes(whole)
+        done = ortopt(source, "-o", result, status=None, env=with_faults(CUT_FILE=victim, CUT_AT=read))
+        if victim.stat().st_size == len(whole):
+            break
+        assert done.returncode == 1 and victim.name in done.stderr, (read, done.stderr)
+        assert not result.parent.exists()
+        read += 1 + read // 4
+    assert read > 10 and done.returncode == 0
 
 
 def test_a_second_run_gives_the_same_files(tmp_path):

@@ -34,7 +34,9 @@ def fuzz(name: str, minutes: float) -> bool:
         "timeout": 20,
         "rss_limit_mb": 4096,
         "malloc_limit_mb": 1024,
-        "entropic_scale_per_exec_time": 1,
+        # With this much code, tracking rare features and hit counts would take most of the time.
+        "entropic": 0,
+        "use_counters": 0,
         "print_final_stats": 1,
         "artifact_prefix": findings / f"{name}-",
     }

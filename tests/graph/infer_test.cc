@@ -242,6 +242,7 @@ TEST_CASE("A defect is described, and inference carries on past it") {
       {"float[2] x", "y = Concat<axis = 0>()", "input inputs is missing"},
       {"float[2] x", R"("", y = TopK(x, l1))", "output Values is missing"},
       {"int64[2] x", "y = Sqrt(x)", "input X cannot be int64"},
+      {"float[2] x", R"(y = Neg(x, x, ""))", "it cannot have 3 inputs"},
       {"float[2] x", "y = SplitToSequence(x, i0)", "the size of its parts is 0"},
   };
   for (const Case& test : cases) {
@@ -259,6 +260,15 @@ TEST_CASE("A node with a mistyped or repeated attribute is not known") {
   CHECK_FALSE(is_known("y = Transpose<perm = 0>(x)"));
   CHECK_FALSE(is_known("y = Softmax<axis = 0, axis = -1>(x)"));
   CHECK_FALSE(is_known("y = com.microsoft.QuickGelu<alpha = 1>(x)"));
+}
+
+TEST_CASE("A node with an operand that a newer definition may have added is not known, and has no defect") {
+  for (const std::string_view body : {"y = Neg(x, x)", "y, z = Neg(x)", R"(y = com.microsoft.Gelu(x, x, ""))"}) {
+    const auto model = Build("float[2] x", body, 99);
+    CHECK_FALSE(Find(*model, "y").producer()->known());
+    CHECK(ListDefects(*model).empty());
+  }
+  CHECK(Find(*Build("float[2] x", R"(y = Neg(x, ""))", 99), "y").producer()->known());
 }
 
 TEST_CASE("A mistyped node keeps its shape, and its defect goes with the repair") {

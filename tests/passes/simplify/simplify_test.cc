@@ -7,6 +7,7 @@
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/matchers/catch_matchers_string.hpp"
 #include "passes/inline.h"
+#include "passes/rewriter.h"
 #include "tests/support/run_pass.h"
 
 namespace ortopt {
@@ -34,6 +35,12 @@ std::string Interface(const Model& model) {
   for (const Value* input : model.graph().inputs()) add(input->name, *input->declared);
   for (const OutputPort& port : model.graph().output_ports) add(port.name, port.declared);
   return absl::StrJoin(ports, " ");
+}
+
+TEST_CASE("A rule that rewrites one node for ever is stopped") {
+  const Rule endless{"endless", {"Relu"}, [](Node&, Rewriter&) { return Outcome::kRewritten; }};
+  const TestRun run = RunRules({&endless, 1}, Text("(float[2] x) => (float[2] y) { y = Relu(x) }"));
+  CHECK_THAT(run.notes.at(0), ContainsSubstring("with rules still firing"));
 }
 
 TEST_CASE("Constants end up in the main graph, once") {
