@@ -73,7 +73,8 @@ absl::StatusOr<CheckResult> CheckModel(const fs::path& path, std::string_view ta
 
   InferModel(*loaded->model);
   ABSL_ASSIGN_OR_RETURN(const Target target, Target::Resolve(target_name, provider, *loaded->model));
-  result.target = target.name();
+  ABSL_ASSIGN_OR_RETURN(const Target newest, Target::Resolve("ort", provider, *loaded->model));
+  result.target = (target.is_auto() ? newest : target).name();
   for (LoadProblem& problem : WhyItWillNotLoad(*loaded->model, target)) {
     result.problems.push_back({std::move(problem.place), std::move(problem.message), std::move(problem.fix)});
   }

@@ -19,7 +19,7 @@ struct Problem {
 
 struct CheckResult {
   std::string model;
-  std::string target;             // As resolved; empty if the graph could not be read.
+  std::string target;             // What it was judged by; empty if the graph could not be read.
   std::vector<Problem> problems;  // None if the model loads.
   std::string refusal;            // Why the repair passes refuse the model, if they do.
 };

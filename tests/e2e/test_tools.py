@@ -72,6 +72,11 @@ def test_check_lists_all_problems_with_their_paths(tmp_path):
         assert words in report
 
 
+def test_check_names_the_release_that_it_judged_by(tmp_path):
+    source = save_model(tmp_path, text(RELU))
+    assert as_json("check", source) == as_json("check", source, "--target", "ort")
+
+
 def test_check_names_the_file_once(tmp_path):
     source = save_model(tmp_path, CHECKED["dangling name"][0])
     assert ortopt("check", source, status=1).stdout.count(source.name) == 1

@@ -2,6 +2,7 @@
 #include <filesystem>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/substitute.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/matchers/catch_matchers_string.hpp"
 #include "passes/extract.h"
@@ -121,6 +122,25 @@ TEST_CASE("Verifying names a wrong pass and the first value that it spoils, and 
   REQUIRE(report.status() == absl::OkStatus());
   CHECK(report->verification->verdict == Verification::Verdict::kPassed);
   CHECK(fs::exists(folder / "out.onnx"));
+}
+
+TEST_CASE("The trace of a mismatch passes over a mask whose fill has changed") {
+  const fs::path folder = MakeScratchFolder().value();
+  const absl::Cleanup remove = [&] { fs::remove_all(folder); };
+  const auto write = [&](const char* name, std::string_view fill, std::string_view gain) {
+    const std::string text = absl::Substitute(R"(
+      <ir_version: 8, opset_import: ["" : 17]>
+      g (float[2] x) => (float[2] y) <float[2] mask = {0, $0}, float gain = {$1}> {
+        scores = Add(x, mask) p = Softmax(scores) scaled = Mul(p, gain) y = Neg(scaled)
+      })",
+                                              fill, gain);
+    REQUIRE(WriteModel(*ParseModel(text), folder / name).ok());
+    return folder / name;
+  };
+  const fs::path before = write("a.onnx", "-3e38", "2"), after = write("b.onnx", "-30000", "3");
+  Verifier verifier = Verifier::Create(before, {}).value();
+  REQUIRE(verifier.Compare(after).value().verdict == Verification::Verdict::kMismatch);
+  CHECK(verifier.FindDivergence(before, after, folder).value().starts_with("'scaled'"));
 }
 
 TEST_CASE("Cancelling at any report of progress leaves no file") {

@@ -30,14 +30,23 @@ absl::StatusOr<LoadedModel> ReadInferred(const fs::path& path) {
 }
 
 // Huge values, such as the fill of a mask, say nothing about the rounding of the others.
+constexpr double kHuge = 1e4;
+
 double MedianMagnitude(std::vector<double> values) {
-  constexpr double kHuge = 1e4;
   for (double& value : values) value = std::abs(value);
   std::erase_if(values, [](double value) { return !(value < kHuge); });
   if (values.empty()) return 0;
   const auto middle = values.begin() + std::ssize(values) / 2;
   std::ranges::nth_element(values, middle);
   return *middle;
+}
+
+// Passes may change how far below zero a mask's fill lies, which no Softmax sees.
+TensorPtr WithMasksLevelled(const TensorPtr& tensor) {
+  std::optional<std::vector<double>> values = IsFloat(tensor->dtype()) ? ReadDoubles(*tensor) : std::nullopt;
+  if (!values) return tensor;
+  for (double& value : *values) value = std::max(value, -kHuge);
+  return TensorFromDoubles(tensor->dtype(), tensor->dims(), *values);
 }
 
 bool ComputesInHalf(const Model& model) {
@@ -296,7 +305,8 @@ absl::StatusOr<std::string> Verifier::FindDivergence(const fs::path& before, con
   }
   for (const Value* value : ComputedValues(*new_model.model)) {
     if (!values[0].contains(value->name) || !values[1].contains(value->name)) continue;
-    const OutputError error = CompareTensors(*values[0][value->name], *values[1][value->name], tolerance_);
+    const OutputError error = CompareTensors(*WithMasksLevelled(values[0][value->name]),
+                                             *WithMasksLevelled(values[1][value->name]), tolerance_);
     if (Differs(error)) {
       return absl::StrCat("'", value->name, "', from ", value->producer()->Describe(), ", which ", error.mismatch);
     }
