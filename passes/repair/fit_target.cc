@@ -204,6 +204,7 @@ bool HasAmbiguousOverloads(const Model& model) {
 
 std::optional<std::string> WhyItWillNotRun(const Node& node, const Target& target) {
   if (target.standard_only()) {
+    if (node.Is("GroupNormalization") && node.op().signature->since_version < 21) return "ONNX withdrew this version";
     return IsContrib(node.op()) ? std::optional<std::string>("it is not a standard operator") : std::nullopt;
   }
   const std::optional<Obstacle> obstacle = WorstObstacle(node, target.runtimes());

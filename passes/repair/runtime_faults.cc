@@ -55,6 +55,17 @@ Outcome AddZeroBias(Node& norm, Rewriter& rw) {
   return Outcome::kRewritten;
 }
 
+// The runtime lets a PRelu's slope enlarge its input, which ONNX forbids, and then infers the wrong shape for it.
+Outcome SpellOutEnlargingPRelu(Node& prelu, Rewriter& rw) {
+  Value* x = prelu.input(0);
+  if (!x->shape() || !prelu.output()->shape()) return Outcome::kNoMatch;
+  const auto stays = [](Dim before, Dim after) { return before != 1 || after == 1; };
+  if (std::ranges::equal(*x->shape(), *prelu.output()->shape(), stays)) return Outcome::kNoMatch;
+  Value* is_negative = rw.Add("Less", {x, rw.Scalar(x->dtype(), 0)});
+  Value* result = rw.Add("Where", {is_negative, rw.Add("Mul", {x, prelu.input(1)}), x});
+  return rw.Replace(prelu.output(), result, SameShape::kByConstruction);
+}
+
 // Older releases fuse a Transpose into a MatMul of doubles, even through a Cast, and then have no kernel for it.
 bool WouldFuseWithoutKernel(const Value* operand, const Target& target) {
   if (operand->dtype() != DType::kDouble || !target.includes_cpu()) return false;
@@ -214,6 +225,7 @@ bool HidesTranspose(const Node& sum, const Target& target) {
 void AvoidRuntimeFaults(Model& model, PassContext& context) {
   const Rule raise_rank{"rank-of-scale", {}, RaiseRankBeforeScaling};
   const Rule add_bias{"zero-norm-bias", {}, AddZeroBias};
+  const Rule spell_out_prelu{"enlarging-prelu", {}, SpellOutEnlargingPRelu};
   const Rule hide_transpose{"hide-transpose", {}, HideTranspose};
   const Rule compute_size{"compute-copied-size", {}, ComputeCopiedSize};
   const Rule dequantize_last{"dequantize-last", {}, DequantizeLast};
@@ -228,6 +240,8 @@ void AvoidRuntimeFaults(Model& model, PassContext& context) {
       rewriter.Apply(raise_rank, node);
     } else if (node.Is("LayerNormalization")) {
       rewriter.Apply(add_bias, node);
+    } else if (node.Is("PRelu")) {
+      rewriter.Apply(spell_out_prelu, node);
     } else if (node.Is("MatMul")) {
       rewriter.Apply(hide_transpose, node);
     } else if (PassesQuantizationOn(node)) {

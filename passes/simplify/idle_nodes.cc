@@ -106,10 +106,7 @@ Outcome DropFullScatter(Node& node, Rewriter& rw) {
 Outcome DropUnusedOutputs(Node& node, Rewriter&) {
   int count = static_cast<int>(node.outputs().size());
   while (count > 1 && (!node.output(count - 1) || node.output(count - 1)->uses().empty())) --count;
-  const bool is_recurrent = node.Is("LSTM") || node.Is("GRU") || node.Is("RNN");  // Their first is optional too.
-  const bool omits_first = is_recurrent && node.output() && node.output()->uses().empty();
-  if (count == std::ssize(node.outputs()) && !omits_first) return Outcome::kNoMatch;
-  if (omits_first) node.OmitOutput(0);
+  if (count == std::ssize(node.outputs())) return Outcome::kNoMatch;
   node.EraseOutputs([&](int slot) { return slot >= count; });
   return Outcome::kRewritten;
 }

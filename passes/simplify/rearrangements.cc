@@ -430,11 +430,20 @@ class Region {
   absl::flat_hash_map<const Value*, std::vector<std::pair<Value*, Layout>>> exits_;
 };
 
+// Whether this may be where a rotary embedding joins its two halves. It is fused only on the last axis, up to rank 4.
+bool JoinsRotatedHalves(const Node& node) {
+  return node.Is("Concat") && (ProducedBy(node.input(0), "Neg") || ProducedBy(node.input(0), "Sub")) &&
+         node.input(1) && IsFloat(node.input(0)->dtype()) && HaveSameShape(node.input(0), node.input(1));
+}
+
 // The nodes that the change can pass, nearest to `root` first.
 std::vector<Region::Member> Flood(const Node& root, const Change& change) {
   std::vector<Region::Member> members;
+  const bool hides_rotation =
+      change.transposes() ? change.perm.back() != std::ssize(change.perm) - 1 : root.output()->rank() > 4;
   const auto visit = [&](Node* node) {
     if (!node || &node->graph() != &root.graph() || members.size() == kMaxRegionNodes) return;
+    if (hides_rotation && JoinsRotatedHalves(*node)) return;
     if (std::ranges::count(members, node, &Region::Member::node) > 0) return;
     if (std::optional<Passage> passage = PassageOf(*node, change)) members.push_back({node, *std::move(passage)});
   };

@@ -88,6 +88,7 @@ bool Measures(const Node& node) { return node.Is("Shape") || node.Is("Size"); }
 bool IsArithmetic(const Node& node) {
   if (node.outputs().size() != 1 || !node.output() || !node.output()->facts().contents) return false;
   if (!node.understood() || !node.op().traits.pure || node.inputs().empty()) return false;
+  if (node.Is("Identity")) return false;  // One that is left names an output.
   if (Measures(node)) return node.input(0)->shape().has_value();
   absl::flat_hash_set<Dim> symbols;
   for (const Value* input : node.inputs()) {

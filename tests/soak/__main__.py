@@ -17,7 +17,7 @@ import onnx
 from models.runtime import Runtime
 from tests.e2e.harness import OLDEST, ORTOPT, ROOT
 from tests.soak.builder import Case
-from tests.soak.oracle import RIGHT, Checker, Verdict
+from tests.soak.oracle import RIGHT, UNSETTLED, Checker, Verdict
 from tests.soak.peers import check_peers
 from tests.soak.run import Setup, soak
 from tests.soak.shrink import shrink
@@ -71,6 +71,8 @@ def check_ortopt(setup: Setup, seeds: range, minutes: float, small: bool) -> int
             if verdict.is_fault:
                 text = describe(checker, case, setup.arguments(seed), verdict) if small and case else verdict
                 print(f"seed {seed}: {text}", flush=True)
+            elif verdict.kind == UNSETTLED:
+                print(f"seed {seed}: {verdict}", flush=True)
             if time.monotonic() > deadline:
                 break
     fired = ", ".join(f"{name} {count}" for name, count in sorted(rules.items()))

@@ -146,8 +146,9 @@ class Builder:
             raise RejectedError
 
     def keep_feeds(self, keep: Callable[[int], object]) -> None:
-        self.feeds = [feed for feed in self.feeds if keep(feed)]
-        self.require(0 in self.feeds and len(self.feeds) >= 3)
+        self.require(keep(0))
+        self.feeds = [feed for feed in self.feeds if feed == 0 or keep(feed)]
+        self.require(len(self.feeds) >= 3)
 
     def new_value(self, prefix: str, arrays: dict[int, Any], exact: bool = True) -> Value:
         value = Value(f"{prefix}{len(self.values)}", arrays, exact)
@@ -254,8 +255,6 @@ class Builder:
         try:
             results = session.run(None, {value.name: value.arrays[feed] for value in read})
         except Exception:
-            return False
-        if feed != 0 and 0 not in outputs[0].arrays:
             return False
         for value, result in zip(outputs, results, strict=True):
             value.arrays[feed] = result

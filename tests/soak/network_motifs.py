@@ -53,6 +53,8 @@ def affine(g: Builder, x: Value, axis: int) -> Value:
 
 def linear(g: Builder) -> Value:
     x = affine(g, rows(g, range(1, 5)), -1) if g.chance(0.3) else rows(g, range(1, 5))
+    if x.rank > 2 and g.chance(0.2):
+        x = g.op("Transpose", x, perm=[*range(1, x.rank - 1), 0, x.rank - 1])
     k, n = x.shape[-1], g.choose(1, 2, 4, 6)
     if x.rank == 2 and g.chance(0.5):
         trans_a, trans_b = g.usually(0, 1), g.choose(0, 1)

@@ -20,6 +20,8 @@ from tests.soak.shapes import with_all_values_as_outputs, wrong_shapes
 
 RIGHT = "right"
 UNFIT = "refused for an older opset or release"
+# The first run knows what the source's nodes demand of the sizes, and the second what the result's do.
+UNSETTLED = "right, but a second run applies a rule"
 NOT_RUN = "source does not run"
 NOT_GENERATED = "not generated"
 
@@ -32,7 +34,7 @@ class Verdict:
 
     @property
     def is_fault(self) -> bool:
-        return self.kind not in (RIGHT, UNFIT, NOT_RUN, NOT_GENERATED)
+        return self.kind not in (RIGHT, UNSETTLED, UNFIT, NOT_RUN, NOT_GENERATED)
 
     def __str__(self) -> str:
         return f"{self.kind}: {' '.join(self.detail.split())}"
@@ -78,6 +80,8 @@ def difference(got: dict[str, Any], want: dict[str, Any], tolerance: float) -> s
         return f"the outputs are {list(got)}, not {list(want)}"
     for name, expected in want.items():
         actual = got[name]
+        if not isinstance(actual, np.ndarray):
+            return f"{name} is {actual}"
         if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
             return f"{name} is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
         same = actual == expected
@@ -186,9 +190,12 @@ class Checker:
         feeds = [*feeds, feeds[0]]  # For shapes that it has seen, the runtime plans its memory ahead.
         tolerance = 3e-2 if re.search("float16|to: int = 10>", onnx.printer.to_text(model)) else 1e-3
         try:
-            return Source(path, feeds, self.newest.run_all(path, feeds), tolerance if self.compares_values else None)
+            expected = self.newest.run_all(path, feeds)
         except RunError as error:
             raise VerdictError(NOT_RUN, str(error)) from error
+        if any(value is None for outputs in expected for value in outputs.values()):
+            raise VerdictError(NOT_RUN, "the runtime leaves an output without a value")
+        return Source(path, feeds, expected, tolerance if self.compares_values else None)
 
     def all_values(self, model: onnx.ModelProto, feeds: list[Feed]) -> list[Feed]:
         if not model.graph.node:
@@ -239,7 +246,7 @@ class Checker:
                 _check_report(items[stage])
                 if self.path(stage, index).read_bytes() != result.read_bytes():
                     applied = dict(_rules_applied(items[stage]))
-                    raise VerdictError(kind + " by a rule" * bool(applied), f"it applied {applied}")
+                    raise VerdictError(UNSETTLED if stage == "again" and applied else kind, f"it applied {applied}")
 
     def _check_shapes(self, path: Path, feeds: list[Feed], kind: str) -> None:
         model = onnx.ModelProto.FromString(path.read_bytes())

@@ -145,7 +145,13 @@ def reduce(g: Builder) -> Value:
 
 def softmax(g: Builder) -> Value:
     x = g.tensor("f", range(1, 6))
-    y = g.op("Softmax", x, axis=g.choose(None, g.axis(x.rank)))
+    if g.chance(0.3):
+        axes = [g.axis(x.rank)]
+        g.keep_feeds(lambda feed: x.arrays[feed].size)
+        powers = g.op("Exp", g.op("Sub", x, g.op(g.usually("ReduceMax", "ReduceMin"), x, axes=axes)))
+        y = g.op("Div", powers, g.op("ReduceSum", powers, axes=g.usually(axes, [0]), keepdims=g.usually(1, 0)))
+    else:
+        y = g.op("Softmax", x, axis=g.choose(None, g.axis(x.rank)))
     g.keep_feeds(lambda feed: np.all(y.arrays[feed] > 1e-3))
     return g.op("Log", y) if g.chance(0.5) else y
 
