@@ -1,9 +1,11 @@
 #include "passes/repair/runtime_faults.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "graph/infer.h"
 #include "graph/tensor_ops.h"
@@ -64,6 +66,31 @@ Outcome SpellOutEnlargingPRelu(Node& prelu, Rewriter& rw) {
   Value* is_negative = rw.Add("Less", {x, rw.Scalar(x->dtype(), 0)});
   Value* result = rw.Add("Where", {is_negative, rw.Add("Mul", {x, prelu.input(1)}), x});
   return rw.Replace(prelu.output(), result, SameShape::kByConstruction);
+}
+
+// The optimizer takes an empty constant for a neutral element, and drops the node. The result is empty, so any operator
+// that broadcasts gives it.
+Outcome KeepEmptyOperand(Node& node, Rewriter& rw) {
+  const auto is_empty = [](const Value* input) { return input->constant() && input->constant()->num_elements() == 0; };
+  if (std::ranges::none_of(node.inputs(), is_empty)) return Outcome::kNoMatch;
+  return rw.Replace(node.output(), rw.Add("Max", InputsOf(node)), SameShape::kByConstruction);
+}
+
+// 1.16 removes a Cast back to an earlier type, and overlooks the subgraphs that read it. They read a Reshape instead.
+Outcome ShieldCapturedCast(Node& cast, Rewriter& rw) {
+  const Node* first = ProducedBy(cast.input(0), "Cast");
+  Value* result = cast.output();
+  if (!first || first->input(0)->dtype() != result->dtype() || !Includes(rw.target(), Releases::Before(17))) {
+    return Outcome::kNoMatch;
+  }
+  std::vector<Use> captures(result->uses().begin(), result->uses().end());
+  std::erase_if(captures, [&](const Use& use) { return &use.node->graph() == &cast.graph(); });
+  if (captures.empty()) return Outcome::kNoMatch;
+  rw.InsertBefore(*cast.next());
+  Value* copy = rw.Add("Reshape", {result, rw.Add("Shape", {result})});
+  Outcome outcome = Outcome::kNoMatch;
+  for (const Use& use : captures) outcome = rw.ReplaceInput(*use.node, use.slot, copy, SameShape::kByConstruction);
+  return outcome;
 }
 
 // Older releases fuse a Transpose into a MatMul of doubles, even through a Cast, and then have no kernel for it.
@@ -140,9 +167,12 @@ Outcome ComputeCopiedSize(Node& reshape, Rewriter& rw) {
 }
 
 // The runtime puts a QuantizeLinear and a DequantizeLinear after each of these that follows a DequantizeLinear.
+constexpr auto kPassingQuantizationOn =
+    std::to_array<std::string_view>({"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"});
+
 bool PassesQuantizationOn(const Node& node) {
-  return node.Is("Reshape") || node.Is("Transpose") || node.Is("Squeeze") || node.Is("Unsqueeze") || node.Is("Slice") ||
-         (node.Is("MaxPool") && node.outputs().size() == 1);
+  return node.understood() && node.outputs().size() == 1 &&
+         std::ranges::count(kPassingQuantizationOn, node.op().name) > 0;
 }
 
 // The values that reach a subgraph through such nodes.
@@ -223,30 +253,32 @@ bool HidesTranspose(const Node& sum, const Target& target) {
 }
 
 void AvoidRuntimeFaults(Model& model, PassContext& context) {
-  const Rule raise_rank{"rank-of-scale", {}, RaiseRankBeforeScaling};
-  const Rule add_bias{"zero-norm-bias", {}, AddZeroBias};
-  const Rule spell_out_prelu{"enlarging-prelu", {}, SpellOutEnlargingPRelu};
-  const Rule hide_transpose{"hide-transpose", {}, HideTranspose};
-  const Rule compute_size{"compute-copied-size", {}, ComputeCopiedSize};
-  const Rule dequantize_last{"dequantize-last", {}, DequantizeLast};
+  const std::vector<Rule> rules = {
+      {"keep-empty-operand", {"Add", "Sub", "Mul", "Div"}, KeepEmptyOperand},
+      {"rank-of-scale", {"Mul", "Div"}, RaiseRankBeforeScaling},
+      {"zero-norm-bias", {"LayerNormalization"}, AddZeroBias},
+      {"enlarging-prelu", {"PRelu"}, SpellOutEnlargingPRelu},
+      {"shield-captured-cast", {"Cast"}, ShieldCapturedCast},
+      {"hide-transpose", {"MatMul"}, HideTranspose},
+      {"compute-copied-size", {"Reshape"}, ComputeCopiedSize},
+      {"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast},
+  };
+  absl::flat_hash_map<std::string_view, std::vector<const Rule*>> rules_by_root;
+  for (const Rule& rule : rules) {
+    for (const std::string_view root : rule.roots) rules_by_root[root].push_back(&rule);
+  }
   const Rule read_spare{"read-spare-output", {}, ReadSpareOutputs};
   const bool lends_freed_buffers = Includes(context.target, Releases::Before(19));
   const int64_t revision = model.revision();
   Rewriter rewriter(model, context);
+  // One sweep, since what a rule leaves needs no other.
   ForEachNode(model.graph(), [&](Node& node) {
     if (!node.understood() || !node.IsUsed()) return;
     if (lends_freed_buffers && node.outputs().size() > 1) rewriter.Apply(read_spare, node);
-    if (node.Is("Mul") || node.Is("Div")) {
-      rewriter.Apply(raise_rank, node);
-    } else if (node.Is("LayerNormalization")) {
-      rewriter.Apply(add_bias, node);
-    } else if (node.Is("PRelu")) {
-      rewriter.Apply(spell_out_prelu, node);
-    } else if (node.Is("MatMul")) {
-      rewriter.Apply(hide_transpose, node);
-    } else if (PassesQuantizationOn(node)) {
-      if (node.Is("Reshape")) rewriter.Apply(compute_size, node);
-      rewriter.Apply(dequantize_last, node);
+    const auto found = rules_by_root.find(node.op().name);
+    if (found == rules_by_root.end()) return;
+    for (const Rule* rule : found->second) {
+      if (!node.removed()) rewriter.Apply(*rule, node);
     }
   });
   if (model.revision() != revision) RemoveDeadCode(model);

@@ -432,8 +432,8 @@ class Region {
 
 // Whether this may be where a rotary embedding joins its two halves. It is fused only on the last axis, up to rank 4.
 bool JoinsRotatedHalves(const Node& node) {
-  return node.Is("Concat") && (ProducedBy(node.input(0), "Neg") || ProducedBy(node.input(0), "Sub")) &&
-         node.input(1) && IsFloat(node.input(0)->dtype()) && HaveSameShape(node.input(0), node.input(1));
+  return node.Is("Concat") && (ProducedBy(node.input(0), "Neg") || ProducedBy(node.input(0), "Sub")) && node.input(1) &&
+         IsFloat(node.input(0)->dtype()) && HaveSameShape(node.input(0), node.input(1));
 }
 
 // The nodes that the change can pass, nearest to `root` first.

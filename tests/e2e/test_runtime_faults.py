@@ -48,6 +48,28 @@ CASES = {
         {"x": CODES.astype(np.uint8), "c": np.array(True)},
         None,
     ),
+    "an empty constant": (
+        17,
+        "(float[N,1] x) => (float[N,0] y) <float[1,0] c = {}> { n = Neg(x) y = Add(n, c) }",
+        {"x": normal(3, 1)},
+        None,
+    ),
+    "a Cast and back that a branch reads": (
+        13,
+        """(float[8] x, bool c) => (float[8] y) { h = Cast<to = 16>(x) i = Identity(h) r = Cast<to = 1>(i)
+            y = If(c) <then_branch = t () => (float[8] p) { p = Neg(r) },
+                       else_branch = e () => (float[8] q) { q = Abs(r) }> }""",
+        {"x": np.arange(8, dtype=np.float32), "c": np.array(True)},
+        None,
+    ),
+    "a slope that enlarges its input": (
+        17,
+        """(float[1,1] c, float[2,N] x) => (float[2,?,2] y) {
+            p = PRelu(c, x) s = Shape<end = 1>(p) rest = Constant<value_ints = [-1, 2]>()
+            t = Concat<axis = 0>(s, rest) y = Reshape(p, t) }""",
+        {"c": -np.ones((1, 1), np.float32), "x": normal(2, 4)},
+        None,
+    ),
     "an empty Softmax over several axes": (
         11,
         "(float[A,2] x) => (float[A,2] y) { y = Softmax<axis = 0>(x) }",

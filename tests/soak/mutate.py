@@ -153,8 +153,13 @@ def _edit(rng: random.Random, graph: onnx.GraphProto) -> None:
 
 
 def _is_defined(graph: onnx.GraphProto, values: Feed) -> bool:
-    """An attention row whose keys are all masked may have any finite value."""
     for node in graph.node:
+        # The runtime lets an empty operand of a Concat have any shape, which ONNX does not.
+        if node.op_type == "Concat":
+            shapes = [np.delete(values[name].shape, node.attribute[0].i) for name in node.input if name in values]
+            if any(not np.array_equal(shape, shapes[0]) for shape in shapes):
+                return False
+        # An attention row whose keys are all masked may have any finite value.
         if node.op_type == "Softmax" and node.input[0] in values:
             axis = next((attribute.i for attribute in node.attribute), -1)
             if not np.all(values[node.input[0]].max(axis, initial=-np.inf) > -9000):
@@ -174,7 +179,7 @@ def _accepted(model: onnx.ModelProto, feeds: list[Feed]) -> list[Feed]:
             values = dict(zip(names, session.run(None, feed), strict=True))
         except Exception:
             continue
-        if _is_defined(model.graph, values):
+        if _is_defined(model.graph, feed | values):
             accepted.append(feed)
             for output in model.graph.output:
                 output.CopyFrom(declare(output.name, values[output.name], [None] * values[output.name].ndim))

@@ -254,7 +254,8 @@ def attention(g: Builder) -> Value:
     heads, width = g.choose(1, 2, 4), g.choose(2, 4, 8)
     kv_heads = g.choose(heads, heads, 1, math.gcd(heads, 2))
     x = g.input(["A", "B", g.choose(heads * width, 4)])
-    g.keep_feeds(lambda feed: x.arrays[feed].shape[0])  # Fused attention needs a batch.
+    # Fused attention needs a batch that is not empty. For the standard operator, one without tokens is empty too.
+    g.keep_feeds(lambda feed: x.arrays[feed].size if g.opset >= 23 else x.arrays[feed].shape[0])
     with g.private():
         batch, length, has_bias = size(g, x, 0), size(g, x, 1), g.chance(0.5)
 

@@ -180,6 +180,9 @@ def standard_attention(g: Builder) -> Value:
     k, v = (g.input(["A", kv_heads, "B", 4]) for _ in range(2))
     if g.chance(0.3):
         q = g.op("RotaryEmbedding", q, *(g.input(["A", "B", 2]) for _ in range(2)), interleaved=g.choose(0, 1))
+    if kv_heads < heads and g.chance(0.5):
+        repeats, target = [1, 1, heads // kv_heads, 1, 1], [0, heads, -1, 4]
+        k, v = (g.op("Reshape", g.op("Expand", g.op("Unsqueeze", y, axes=[2]), repeats), target) for y in (k, v))
     mask = g.choose(None, g.input(g.choose(["B", "B"], ["A", 1, "B", "B"])))
     return g.op("Attention", q, k, v, mask, is_causal=g.choose(0, 1), scale=g.choose(None, 0.25))
 
