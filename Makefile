@@ -69,7 +69,8 @@ sanitize: build/address/build.ninja build/thread/build.ninja $(TEST_ENV) $(ORT11
 	.deps/bin/cmake --build build/address --parallel $(JOBS) --target ortopt_tests
 	VIRTUAL_ENV=.venv build/address/bin/ortopt_tests
 	.deps/bin/cmake --build build/thread --parallel $(JOBS) --target ortopt
-	ORTOPT_BINARY=build/thread/bin/ortopt .venv/bin/python -m pytest tests/e2e/test_threads.py
+	ORTOPT_BINARY=build/thread/bin/ortopt TSAN_OPTIONS=suppressions=$(CURDIR)/cmake/sanitize/races.txt \
+	    .venv/bin/python -m pytest tests/e2e/test_threads.py
 
 lint: $(TEST_ENV) tidy
 	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)

@@ -154,6 +154,7 @@ Value& Node::AddOutput(size_t slot) {
   value.producer_ = this;
   value.output_slot_ = static_cast<int>(slot);
   outputs_[slot] = &value;
+  Edited();
   return value;
 }
 
