@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <map>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
 #include "passes/dead_code.h"
+#include "passes/inline.h"
 
 namespace ortopt {
 namespace {
@@ -47,25 +47,12 @@ absl::StatusOr<Declaration> DeclarationOf(const Value& value) {
     for (const int64_t size : value.initializer()->dims()) declared.shape->push_back({size});
     return declared;
   }
-  if (value.declared && (value.declared->dtype != DType::kUnknown || !value.declared->container.empty()))
+  if (value.declared && (value.declared->dtype != DType::kUnknown || !value.declared->container.empty())) {
     return *value.declared;
+  }
   if (!value.facts().container.empty()) return Declaration{.container = value.facts().container};
   return absl::FailedPreconditionError(
       absl::StrCat("the type of '", value.name, "' is not known, so the graph cannot be cut there"));
-}
-
-void RemoveUncalledFunctions(Model& model) {
-  absl::flat_hash_map<std::string, std::vector<const Graph*>> uncalled;
-  for (const Function& function : model.functions) uncalled[function.name].push_back(function.body);
-  for (std::vector<const Graph*> pending = {&model.graph()}; !pending.empty();) {
-    const Graph* graph = pending.back();
-    pending.pop_back();
-    ForEachNode(*graph, [&](Node& node) {
-      if (auto called = uncalled.extract(node.op().type))
-        pending.insert(pending.end(), called.mapped().begin(), called.mapped().end());
-    });
-  }
-  std::erase_if(model.functions, [&](const Function& function) { return uncalled.contains(function.name); });
 }
 
 }  // namespace
@@ -102,7 +89,7 @@ absl::Status Extract(Model& model, const std::vector<std::string>& inputs, const
   }
   graph.EraseInputs([](const Value& input) { return input.uses().empty(); });
   RemoveDeadCode(model);  // The defaults of those inputs.
-  RemoveUncalledFunctions(model);
+  RemoveUnusedFunctions(model);
   InferModel(model);
   DeclareInferredTypes(model);
   return absl::OkStatus();

@@ -87,6 +87,17 @@ std::optional<Formula> Apply(const Node& node, std::span<const Formula> operands
   return sum;
 }
 
+// z / z and z^0 are not 1: they have the shape of z, and its NaNs.
+bool KeepsVariables(const Formula& result, const Formula& operand) {
+  for (const Monomial& term : operand.terms()) {
+    for (const auto& power : term.powers) {
+      const auto has_variable = [&](const Monomial& other) { return Mentions(other, {&power.first, 1}); };
+      if (std::ranges::none_of(result.terms(), has_variable)) return false;
+    }
+  }
+  return true;
+}
+
 // Reads `formula` as scale * factor * wanted + addend, if `term` is the one that corresponds to wanted's first.
 std::optional<Multiple> AsMultiple(const Formula& formula, const Monomial& term, const Formula& wanted,
                                    std::span<Value* const> variables) {
@@ -139,6 +150,7 @@ class Expander {
     std::optional<Formula> result = Apply(*node, operands);
     if (!result || !IsWorthKeeping(*result)) return Formula(&value);
     for (const Formula& operand : operands) {
+      if (!KeepsVariables(*result, operand)) return Formula(&value);
       result->constant_rank_ = std::max(result->constant_rank_, operand.constant_rank_);
     }
     return *std::move(result);

@@ -1,6 +1,9 @@
 #include "passes/match.h"
 
+#include <algorithm>
 #include <cmath>
+
+#include "passes/emit.h"
 
 namespace ortopt {
 
@@ -22,6 +25,21 @@ std::optional<double> SingleNumber(const Value* value) {
 std::optional<double> ScalarBeside(const Value* value, const Value* other) {
   if (!value || !other || value->rank() > other->rank().value_or(0)) return std::nullopt;
   return SingleNumber(value);
+}
+
+std::optional<Dim> SingleInteger(const Value* value) {
+  if (!value || !value->facts().contents || value->facts().contents->size() != 1) return std::nullopt;
+  return value->facts().contents->front();
+}
+
+bool SwapsLastAxes(const Node* node) {
+  const int rank = node && node->Is("Transpose") ? node->output()->rank().value_or(0) : 0;
+  return rank >= 2 && node->GetInts("perm").value_or(Ints{1, 0}) == LastAxesSwapped(rank);
+}
+
+TensorPtr FillOf(const Node& constant_of_shape) {
+  const auto* value = constant_of_shape.Get<TensorPtr>("value");
+  return value ? *value : TensorFromDoubles(DType::kFloat, {1}, {{0.0}});
 }
 
 std::optional<Scaled> AsScaled(const Node* node) {
@@ -53,5 +71,15 @@ bool IsNear(double actual, double wanted, DType dtype, int roundings) {
 }
 
 bool HaveSameShape(const Value* a, const Value* b) { return a && b && a->shape() && a->shape() == b->shape(); }
+
+bool AllAre(const std::optional<Ints>& numbers, int64_t wanted) {
+  return numbers && std::ranges::count(*numbers, wanted) == std::ssize(*numbers);
+}
+
+bool AnyNode(const Graph& graph, absl::FunctionRef<bool(const Node&)> holds) {
+  bool found = false;
+  ForEachNode(graph, [&](const Node& node) { found = found || holds(node); });
+  return found;
+}
 
 }  // namespace ortopt

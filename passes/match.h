@@ -1,4 +1,4 @@
-// Small questions that rules ask about values. Each takes null, and then says no, so that they chain.
+// Small questions that rules ask about values. Each that takes a pointer says no to null, so that they chain.
 #pragma once
 
 #include <optional>
@@ -16,6 +16,8 @@ inline Node* ProducedBy(const Value* value, std::string_view op) {
 // The same, if nothing else reads the value, so that a rewrite of its reader frees the node. It must also be in the
 // reader's graph: work is not moved into a loop body.
 Node* SolelyProducedBy(const Value* value, std::string_view op);
+inline bool IsRead(const Value* value) { return value && !value->uses().empty(); }
+
 // The one node that reads `value`, if it is in the same graph and is not the sink.
 Node* SoleReader(const Value* value);
 
@@ -23,6 +25,15 @@ Node* SoleReader(const Value* value);
 std::optional<double> SingleNumber(const Value* value);
 // The same, if broadcasting it against `other` cannot raise the rank.
 std::optional<double> ScalarBeside(const Value* value, const Value* other);
+
+// The only element of an integer or bool tensor, if inference knows it as a number or a symbol.
+std::optional<Dim> SingleInteger(const Value* value);
+
+// Whether the node is a Transpose of each matrix of a batch.
+bool SwapsLastAxes(const Node* node);
+
+// The one element that a ConstantOfShape repeats.
+TensorPtr FillOf(const Node& constant_of_shape);
 
 // A product or quotient of a value and a scalar.
 struct Scaled {
@@ -46,5 +57,11 @@ bool IsNear(double actual, double wanted, DType dtype, int roundings = 1);
 
 // Whether both shapes are known and proved equal.
 bool HaveSameShape(const Value* a, const Value* b);
+
+// Whether the numbers are known, and none differs from `wanted`.
+bool AllAre(const std::optional<Ints>& numbers, int64_t wanted);
+
+// Looks in subgraphs too.
+bool AnyNode(const Graph& graph, absl::FunctionRef<bool(const Node&)> holds);
 
 }  // namespace ortopt

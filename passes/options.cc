@@ -103,8 +103,9 @@ std::string Suggest(std::string_view word, const std::vector<std::string>& names
     const std::string candidate = absl::AsciiStrToLower(name.substr(0, kMaxCompared));
     size_t distance = EditDistance(wanted, candidate);
     const bool overlaps = absl::StrContains(candidate, wanted) || absl::StrContains(wanted, candidate);
-    if (overlaps && !nearest && std::min(wanted.size(), candidate.size()) >= 4)
+    if (overlaps && !nearest && std::min(wanted.size(), candidate.size()) >= 4) {
       distance = std::min(distance, least - 1);
+    }
     if (distance < least) least = distance, nearest = &name;
   }
   if (nearest) return absl::StrCat("did you mean '", *nearest, "'?");

@@ -16,6 +16,9 @@ namespace ortopt {
 
 // Whether `value` is an int64 scalar or list whose contents are known, as symbols or numbers.
 bool HoldsIntegers(const Value& value);
+// With 1s in front, as broadcasting adds them. `rank` is at least the shape's own.
+Shape PaddedTo(size_t rank, std::span<const Dim> shape);
+
 // `to` as the operand of an Expand, with 1 for each size that the input has already.
 Shape ExpandOperand(std::span<const Dim> from, std::span<const Dim> to);
 

@@ -1,8 +1,8 @@
 // The part of ShapeBuilder that moves data.
 #include <algorithm>
-#include <numeric>
 
 #include "absl/container/node_hash_map.h"
+#include "passes/emit.h"
 #include "passes/shape_builder.h"
 
 namespace ortopt {
@@ -90,8 +90,7 @@ std::optional<Plan> SplitAndTranspose(const Factors& factors, const Shape& resul
     if (result[axis] != 1) places.push_back(static_cast<int64_t>(axis));
   }
   Shape split = result;
-  Ints perm(result.size());
-  std::iota(perm.begin(), perm.end(), 0);
+  Ints perm = ConsecutiveAxes(std::ssize(result));
   for (size_t i = 0; i < order->size(); ++i) {
     split[places[i]] = factors[(*order)[i]].size;
     perm[places[(*order)[i]]] = places[i];
@@ -163,6 +162,12 @@ class Plans {
 };
 
 }  // namespace
+
+Shape PaddedTo(size_t rank, std::span<const Dim> shape) {
+  Shape padded(rank - shape.size(), 1);
+  padded.insert(padded.end(), shape.begin(), shape.end());
+  return padded;
+}
 
 Shape ExpandOperand(std::span<const Dim> from, std::span<const Dim> to) {
   Shape operand(to.begin(), to.end());

@@ -77,7 +77,7 @@ int FirstReleaseWith(Capability capability, bool cuda) {
 absl::Status Target::CheckNames(std::string_view name, std::string_view provider) {
   if (name != "auto" && name != "onnx" && !ParseRelease(name)) {
     return absl::InvalidArgumentError(absl::StrCat("unknown target '", name,
-                                                   "'; use auto, onnx, ort, or ort-1.16 (from ", "1.16.3 on) to ort-",
+                                                   "'; use auto, onnx, ort, or ort-1.16 (from 1.16.3 on) to ort-",
                                                    ReleaseName(KnownReleases().back().minor)));
   }
   if (!provider.empty() && provider != "cpu" && provider != "cuda") {

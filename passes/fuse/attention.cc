@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
 
 #include "absl/status/status_macros.h"
+#include "passes/emit.h"
 #include "passes/fuse/attention_scores.h"
 #include "passes/match.h"
 
@@ -54,13 +54,6 @@ View TraceOperand(Value& operand, double* scale, int& num_factors, bool through_
     if (const std::optional<Scaled> scaled = AsScaled(value->producer())) *scale *= scaled->scale, ++num_factors;
   }
   return view;
-}
-
-Layout SwapLastAxes(const Layout& layout) {
-  Ints perm(layout.rank());
-  std::iota(perm.begin(), perm.end(), 0);
-  std::swap(perm.end()[-1], perm.end()[-2]);
-  return layout.Transposed(perm);
 }
 
 // Broadcasts the axes before the last two, as MatMul does.
@@ -130,7 +123,8 @@ absl::Status TraceOperands(Attention& attention, const Node& scores, bool throug
   attention.key = TraceOperand(*scores.input(1), &attention.scale, num_factors, through_selections);
   attention.value = TraceOperand(*product.input(1), nullptr, num_factors, through_selections);
   attention.spare_steps += std::max(num_factors - 1, 0);
-  if (scores.GetInt("transB").value_or(0) == 0) attention.key.layout = SwapLastAxes(attention.key.layout);
+  Layout& keys = attention.key.layout;
+  if (scores.GetInt("transB").value_or(0) == 0) keys = keys.Transposed(LastAxesSwapped(keys.rank()));
   return absl::OkStatus();
 }
 

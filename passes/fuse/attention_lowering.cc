@@ -2,6 +2,7 @@
 // measurements behind each choice.
 #include <algorithm>
 
+#include "passes/emit.h"
 #include "passes/fuse/attention_parts.h"
 #include "passes/fuse/generation.h"
 #include "passes/fuse/rules.h"
@@ -124,8 +125,9 @@ Outcome LowerToStandardOperator(const Attention& attention, Rewriter& rw) {
   if (!in.query || !in.key || !in.value || (needs_bias && !bias)) return parts.Finish(nullptr, merged);
 
   Attributes attributes = {{"scale", static_cast<float>(attention.scale)}};
-  if (merged)
+  if (merged) {
     attributes.insert(attributes.end(), {{"q_num_heads", attention.heads()}, {"kv_num_heads", attention.heads()}});
+  }
   if (!needs_bias && pattern->causal) attributes.push_back({"is_causal", int64_t{1}});
   const Node& fused = rw.AddNode("Attention", {in.query, in.key, in.value, bias, in.past_key, in.past_value},
                                  std::move(attributes), in.past_key ? 3 : 1);
@@ -188,8 +190,9 @@ bool MatchQueriesToMask(Attention& attention, Rewriter& rw) {
 Outcome FuseAttention(Node& softmax, bool for_generation, Rewriter& rw) {
   absl::StatusOr<Attention> attention = RecogniseAttention(softmax);
   if (!attention.ok()) return rw.Decline("%s", attention.status().message());
-  if (attention->mask_rows && !MatchQueriesToMask(*attention, rw))
+  if (attention->mask_rows && !MatchQueriesToMask(*attention, rw)) {
     return rw.Decline("its mask might enlarge the scores");
+  }
   if (for_generation && LowerToGroupQuery(*attention, rw) == Outcome::kRewritten) return Outcome::kRewritten;
 
   const std::string_view why_products = WhyProducts(*attention, rw);
@@ -209,7 +212,7 @@ Outcome DropRepeatedHeads(Node& root, Rewriter& rw) {
   if (!ShareKeyHeads(key, value)) return Outcome::kNoMatch;
 
   ShapeBuilder shapes(rw);
-  std::vector<Value*> inputs(root.inputs().begin(), root.inputs().end());
+  std::vector<Value*> inputs = InputsOf(root);
   inputs[1] = shapes.View(key.source, key.layout);
   inputs[2] = shapes.View(value.source, value.layout);
   if (!inputs[1] || !inputs[2]) return rw.Decline("the sizes of its operands cannot be computed here");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "passes/emit.h"
 #include "passes/match.h"
 
 namespace ortopt {
@@ -11,12 +12,6 @@ namespace {
 // A Where replaces a score, whereas a bias is added to it and must outweigh it. This one is still too small to make
 // the lowest float overflow.
 constexpr double kOutweighsScores = -1e30;
-
-Shape PaddedTo(size_t rank, const Shape& shape) {
-  Shape padded(rank - shape.size(), 1);
-  padded.insert(padded.end(), shape.begin(), shape.end());
-  return padded;
-}
 
 bool IsNegativeInfinity(const Value* value) { return SingleNumber(value) == -HUGE_VAL; }
 
@@ -96,7 +91,7 @@ Value* AttentionParts::WithoutInfinity(Value* bias) {
   if (!where || !SingleNumber(where->input(1)) || !SingleNumber(where->input(2)) || bias->dtype() != attention_.dtype) {
     return Add("Max", {bias, lowest});
   }
-  std::vector<Value*> inputs(where->inputs().begin(), where->inputs().end());
+  std::vector<Value*> inputs = InputsOf(*where);
   if (std::ranges::none_of(inputs, IsNegativeInfinity)) return bias;
   std::ranges::replace_if(inputs, IsNegativeInfinity, lowest);
   return Add("Where", std::move(inputs));

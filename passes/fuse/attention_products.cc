@@ -4,6 +4,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "graph/tensor_ops.h"
+#include "passes/emit.h"
 #include "passes/formula.h"
 #include "passes/fuse/attention_scores.h"
 #include "passes/fuse/rules.h"
@@ -32,7 +33,7 @@ Outcome ReplaceEinsum(Node& einsum, std::optional<int> left, Rewriter& rw) {
 // values . probabilities^T = (probabilities . values^T)^T
 Outcome PutProbabilitiesFirst(const Node& softmax, Node& product, Rewriter& rw) {
   const Node* transpose = SolelyProducedBy(product.input(1), "Transpose");
-  if (!transpose || !SwapsLastAxes(*transpose) || !IsResultOf(softmax, transpose->input(0)) ||
+  if (!SwapsLastAxes(transpose) || !IsResultOf(softmax, transpose->input(0)) ||
       product.input(0)->rank() != transpose->output()->rank()) {
     return Outcome::kNoMatch;
   }
@@ -88,7 +89,7 @@ class BinaryMasks {
 };
 
 // The number c for which `addend` is c * (1 - mask).
-std::optional<double> FillOf(Value& addend, Value& mask) {
+std::optional<double> BlendedFill(Value& addend, Value& mask) {
   if (!addend.constant()) {
     const Formula formula = Formula::Expand(addend, {{&mask}});
     const double fill = formula.CoefficientOf(1);
@@ -108,17 +109,18 @@ std::optional<double> FillOf(Value& addend, Value& mask) {
 // scores * mask + c * (1 - mask) = Where(mask, scores, c)
 Outcome SelectInsteadOfBlending(const Node& product, Rewriter& rw) {
   Value* scores = product.output();
-  for (int step = 0; step < kMaxMaskSteps && AsScaled(SoleReader(scores)); ++step)
+  for (int step = 0; step < kMaxMaskSteps && AsScaled(SoleReader(scores)); ++step) {
     scores = SoleReader(scores)->output();
+  }
   const Node* masking = SoleReader(scores);
   Node* sum = masking && masking->Is("Mul") ? SoleReader(masking->output()) : nullptr;
   const int slot = sum ? masking->output()->uses().front().slot : 0;
   if (!sum || !(sum->Is("Add") || (sum->Is("Sub") && slot == 0))) return Outcome::kNoMatch;
   Value* mask = masking->input(1 - scores->uses().front().slot);
-  const double fill = FillOf(*sum->input(1 - slot), *mask).value_or(0) * (sum->Is("Sub") ? -1 : 1);
+  const double fill = BlendedFill(*sum->input(1 - slot), *mask).value_or(0) * (sum->Is("Sub") ? -1 : 1);
   if (!(fill <= kMaskedScore) || !rw.Shared<BinaryMasks>().IsBinary(mask)) return Outcome::kNoMatch;
   rw.InsertBefore(*sum);
-  Value* keeps = rw.Add("Cast", {mask}, {{"to", static_cast<int64_t>(DType::kBool)}});
+  Value* keeps = AddCast(mask, DType::kBool, rw);
   Value* selected = rw.Add("Where", {keeps, scores, rw.Scalar(scores->dtype(), fill)});
   return rw.Replace(sum->output(), selected, SameShape::kByConstruction);
 }

@@ -19,8 +19,9 @@ bool IsProduct(const Node& node) { return node.Is("MatMul") || node.Is("com.micr
 
 Node* NearProduct(const Value& value, bool forward, int steps) {
   absl::InlinedVector<Node*, 3> nodes = {forward ? nullptr : value.producer()};
-  for (size_t i = 0; forward && i < std::min(value.uses().size(), kMaxBranches); ++i)
+  for (size_t i = 0; forward && i < std::min(value.uses().size(), kMaxBranches); ++i) {
     nodes.push_back(value.uses()[i].node);
+  }
   for (Node* node : nodes) {
     if (!node) continue;
     if (IsProduct(*node) || node->Is("Einsum")) {
@@ -86,8 +87,9 @@ class ScoreWalk {
     if (attention.softcap == 0) {
       if (node->Is("Add") || node->Is("Sub")) return ThroughSum(*node, frame, attention);
       if (node->Is("Where")) return ThroughWhere(*node, frame, attention);
-      if ((node->Is("Max") && node->inputs().size() == 2) || node->Is("Clip"))
+      if ((node->Is("Max") && node->inputs().size() == 2) || node->Is("Clip")) {
         return ThroughClamp(*node, frame, attention);
+      }
     }
     return Objection("%s changes the scores in a way that no fused operator does", node->Describe());
   }
@@ -132,8 +134,9 @@ class ScoreWalk {
   absl::StatusOr<ScoreStart> ThroughWhere(const Node& node, const Shape& frame, Attention& attention) {
     const bool fills = SingleNumber(node.input(1)).has_value();
     const double fill = SingleNumber(node.input(fills ? 1 : 2)).value_or(0) * attention.scale;
-    if (!(fill <= kMaskedScore))
+    if (!(fill <= kMaskedScore)) {
       return Objection("%s replaces scores without shutting their keys out", node.Describe());
+    }
     const MaskTerm::Kind kind = fills ? MaskTerm::Kind::kFillWhere : MaskTerm::Kind::kKeepWhere;
     attention.mask.push_back({kind, node.input(0), fill, frame});
     ++attention.spare_steps;
@@ -158,8 +161,9 @@ class ScoreWalk {
 absl::Status CheckAxis(const Node& softmax) {
   const std::optional<int> rank = softmax.input(0)->rank();
   if (rank < 2) return Objection("the rank of the scores is unknown");
-  if (NormalizeAxis(*softmax.GetInt("axis"), *rank) != *rank - 1)
+  if (NormalizeAxis(*softmax.GetInt("axis"), *rank) != *rank - 1) {
     return Objection("it does not run over the keys alone");
+  }
   return absl::OkStatus();
 }
 

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
+#include "graph/elements.h"
 #include "graph/layout.h"
 #include "graph/tensor_ops.h"
+#include "passes/match.h"
 
 namespace ortopt {
 namespace {
@@ -81,7 +82,7 @@ Element Combine(const Node& node, const Element& a, const Element& b) {
 Diagonals FindDiagonals(const TensorPtr& matrix) {
   const int64_t rows = matrix->dims()[0];
   const int64_t columns = matrix->dims()[1];
-  const int64_t element_bytes = BitWidth(matrix->dtype()) / 8;
+  const int64_t element_bytes = ElementSize(matrix->dtype());
   const int64_t row_bytes = columns * element_bytes;
   std::vector<std::byte> above(row_bytes);
   std::vector<std::byte> row(row_bytes);
@@ -103,8 +104,9 @@ Diagonals FindDiagonals(const TensorPtr& matrix) {
 // A vector whose integers are evenly spaced, as a folded Range is.
 Element OfProgression(const Tensor& tensor, Dim position) {
   const std::optional<Ints> values = ReadInts(tensor);
-  if (!values || std::ranges::any_of(*values, [](int64_t value) { return value != static_cast<int32_t>(value); }))
+  if (!values || std::ranges::any_of(*values, [](int64_t value) { return value != static_cast<int32_t>(value); })) {
     return {};
+  }
   const int64_t step = (*values)[1] - (*values)[0];
   const auto is_uneven = [&](int64_t a, int64_t b) { return b - a != step; };
   return std::ranges::adjacent_find(*values, is_uneven) == values->end() ? Integer(position * step + (*values)[0])
@@ -118,11 +120,6 @@ Shape WithoutUnitAxes(const Shape& list, const Shape& shape) {
     if (shape[axis] != 1) kept.push_back(list[axis]);
   }
   return kept;
-}
-
-std::optional<Dim> SingleInteger(const Value* value) {
-  const std::optional<std::vector<Dim>>& contents = value->facts().contents;
-  return contents && contents->size() == 1 ? std::optional(contents->front()) : std::nullopt;
 }
 
 }  // namespace
@@ -168,16 +165,13 @@ Element ElementEvaluator::At(Value& value, const Shape& index) {
 Element ElementEvaluator::Compute(const Node& node, const Shape& index) {
   Value& output = *node.output();
   if (MovementOf(node) == Movement::kReshape) return OfReshape(output, index);
-  if (node.op().traits.elementwise || node.Is("Cast") || node.Is("Where")) return OfElementwise(node, index);
+  if (node.op().traits.elementwise) return OfElementwise(node, index);
   if (node.Is("Expand")) return Broadcast(*node.input(0), *output.shape(), index);
   if (node.Is("Gather")) return OfGather(node, index);
   if (node.Is("GatherND")) return OfGatherNd(node, index);
   if (node.Is("Concat")) return OfConcat(node, index);
   if (node.Is("Trilu")) return OfTrilu(node, index);
-  if (node.Is("ConstantOfShape")) {
-    const TensorPtr* fill = node.Get<TensorPtr>("value");
-    return fill ? OfConstant(*fill, {}) : Number(0, DType::kFloat);
-  }
+  if (node.Is("ConstantOfShape")) return OfConstant(FillOf(node), {});
   if (node.Is("Range")) {
     const std::optional<Dim> start = SingleInteger(node.input(0));
     const std::optional<Dim> step = SingleInteger(node.input(2));

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "graph/infer.h"
+#include "passes/emit.h"
 #include "passes/fuse/attention_parts.h"
 #include "passes/match.h"
 
@@ -19,8 +20,8 @@ constexpr int64_t kHeadSizeMultiple = 8;
 bool IsGiven(const Value* mask) {
   const auto is_number = [](const Value* value) { return SingleNumber(value).has_value(); };
   for (const Node* node = mask->producer(); node; node = node->input(0)->producer()) {
-    const bool maps = node->Is("Cast") || (node->understood() && node->op().traits.elementwise &&
-                                           std::ranges::all_of(node->inputs().subspan(1), is_number));
+    const bool maps = node->understood() && node->op().traits.elementwise &&
+                      std::ranges::all_of(node->inputs().subspan(1), is_number);
     if (!maps && MovementOf(*node) == Movement::kNone) return false;
   }
   return true;
@@ -57,10 +58,6 @@ bool SuitsGroupQuery(const Attention& attention, const std::optional<MaskPattern
 // which no longer holds.
 Value* Width(Value* tensor, Rewriter& rw) { return rw.Add("Gather", {rw.Add("Shape", {tensor}), rw.IntList({1})}); }
 
-Value* AsInt32(Value* value, Rewriter& rw) {
-  return rw.Add("Cast", {value}, {{"to", static_cast<int64_t>(DType::kInt32)}});
-}
-
 // What a block does to its keys, or to its values. Each is [batch, heads, tokens, size].
 struct CacheUpdate {
   Value* past;
@@ -78,9 +75,10 @@ const Node* AddGroupQuery(const Attention& attention, const MaskPattern& pattern
   Value* value = parts.BuildMerged(values.added);
   if (!query || !key || !value) return nullptr;
 
-  Value* tokens = rw.Add("ReduceSum", {AsInt32(pattern.padding, rw)}, {{"axes", Ints{1}}, {"keepdims", int64_t{0}}});
+  Value* tokens =
+      rw.Add("ReduceSum", {AddCast(pattern.padding, DType::kInt32, rw)}, {{"axes", Ints{1}}, {"keepdims", int64_t{0}}});
   Value* last_positions = rw.Add("Sub", {tokens, rw.Scalar(DType::kInt32, 1)});
-  Value* total = AsInt32(rw.Add("Squeeze", {Width(pattern.padding, rw)}, {{"axes", Ints{0}}}), rw);
+  Value* total = AddCast(rw.Add("Squeeze", {Width(pattern.padding, rw)}, {{"axes", Ints{0}}}), DType::kInt32, rw);
   // The kernel caps as softcap * tanh(scores / softcap).
   const double scale = attention.softcap != 0 ? attention.scale * attention.softcap : attention.scale;
   Attributes attributes = {
@@ -195,8 +193,9 @@ Outcome ReadLengthFromMask(Node& shape, Rewriter& rw) {
   Value* added = shapes.List({{(*reader->node->input(0)->shape())[1]}});
   if (!added) return rw.Decline("the number of new tokens is not known here");
   std::vector<Value*> parts;
-  for (const Dim size : *sizes)
+  for (const Dim size : *sizes) {
     parts.push_back(size == length ? rw.Add("Sub", {Width(mask, rw), added}) : shapes.List({{size}}));
+  }
   if (std::ranges::count(parts, nullptr) > 0) return rw.Decline("the cache's other sizes are not known here");
   return rw.Replace(shape.output(), rw.Add("Concat", std::move(parts), {{"axis", int64_t{0}}}));
 }

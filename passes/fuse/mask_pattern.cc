@@ -93,8 +93,9 @@ class Prover {
     evaluator_.SetPadding(false);
     const std::optional<double> padded = Bias(distance);
     if (!real || !padded) return Sight::kUnknown;
-    if (*padded <= kMaskedScore)
+    if (*padded <= kMaskedScore) {
       return *real == 0 ? Sight::kUnpadded : *real <= kMaskedScore ? Sight::kNone : Sight::kUnknown;
+    }
     return *real == 0 && *padded == 0 ? Sight::kAll : Sight::kUnknown;
   }
 

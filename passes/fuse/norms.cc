@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_join.h"
 #include "graph/tensor_ops.h"
+#include "passes/emit.h"
 #include "passes/formula.h"
 #include "passes/fuse/rules.h"
 #include "passes/match.h"
@@ -94,7 +95,7 @@ bool ReadStatistics(Value& value, const Reduction& squares, absl::FunctionRef<bo
 }
 
 Value* Filled(Rewriter& rw, DType dtype, const Ints& dims, double value) {
-  return rw.Constant(Expanded(TensorFromDoubles(dtype, {}, {&value, 1}), dims));
+  return rw.Constant(FilledTensor(dtype, dims, value));
 }
 
 bool IsFilledWith(const Value* value, double number) {
@@ -117,10 +118,6 @@ bool NeedsWidening(const Norm& norm, Rewriter& rw) {
   const DType dtype = norm.x->dtype();
   return norm.centered && BitWidth(dtype) == 16 &&
          !rw.target().HasNativeKernel(rw.model().FindOp("LayerNormalization"), dtype);
-}
-
-Value* AddCast(Value* value, DType dtype, Rewriter& rw) {
-  return value->dtype() == dtype ? value : rw.Add("Cast", {value}, {{"to", static_cast<int64_t>(dtype)}});
 }
 
 Outcome ReplaceByNorm(const Statistics& statistics, const Multiple& result, Rewriter& rw) {

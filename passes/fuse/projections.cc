@@ -1,8 +1,8 @@
 // Products that take in their neighbours: attention with its projections, and scaled or transposed MatMul.
 #include <algorithm>
-#include <numeric>
 
 #include "graph/tensor_ops.h"
+#include "passes/emit.h"
 #include "passes/fuse/rules.h"
 #include "passes/match.h"
 
@@ -23,7 +23,7 @@ std::optional<Projection> AsProjection(const Value* value) {
   Value* weight = product->input(1);
   if (!weight->constant() || weight->rank() != 2 || !weight->has_one_use()) return std::nullopt;
   // The kernel crashes without a bias.
-  const TensorPtr zeros = Expanded(TensorFromDoubles(weight->dtype(), {}, {{0.0}}), {weight->constant()->dims()[1]});
+  const TensorPtr zeros = FilledTensor(weight->dtype(), {weight->constant()->dims()[1]}, 0);
   return Projection{product->input(0), weight, biased ? biased->bias->constant() : zeros};
 }
 
@@ -80,15 +80,16 @@ bool IsBesideSoftmax(const Node& product) {
 Outcome FuseMatMul(Node& root, Rewriter& rw) {
   const bool of_matrices = root.input(0)->rank() >= 2 && root.input(1)->rank() >= 2 && !root.input(1)->constant();
   const DType dtype = root.output()->dtype();
-  if (!of_matrices || dtype == DType::kDouble || !rw.CanEmit("com.microsoft.FusedMatMul", dtype))
+  if (!of_matrices || dtype == DType::kDouble || !rw.CanEmit("com.microsoft.FusedMatMul", dtype)) {
     return Outcome::kNoMatch;
+  }
   double alpha = 1;
   std::vector<Value*> operands = {root.input(0), root.input(1)};
   Ints transposed = {0, 0};
   for (int slot = 0; slot < 2; ++slot) {
     while (const Node* node = SoleReader(operands[slot]) ? operands[slot]->producer() : nullptr) {
       const std::optional<Scaled> scaled = AsScaled(node);
-      if (!scaled && !(node->Is("Transpose") && SwapsLastAxes(*node))) break;
+      if (!scaled && !SwapsLastAxes(node)) break;
       alpha *= scaled ? scaled->scale : 1;
       transposed[slot] ^= !scaled;
       operands[slot] = scaled ? scaled->x : node->input(0);
@@ -109,14 +110,6 @@ Outcome FuseMatMul(Node& root, Rewriter& rw) {
 }
 
 }  // namespace
-
-bool SwapsLastAxes(const Node& transpose) {
-  Ints swapped(transpose.output()->rank().value_or(0));
-  if (swapped.size() < 2) return false;
-  std::iota(swapped.begin(), swapped.end(), 0);
-  std::swap(swapped.end()[-1], swapped.end()[-2]);
-  return transpose.GetInts("perm").value_or(Ints{1, 0}) == swapped;
-}
 
 std::vector<Rule> ProjectionRules() {
   return {{"packed-attention", {"com.microsoft.MultiHeadAttention"}, PackAttention},

@@ -31,12 +31,12 @@ Outcome KeepResidualApart(Node& add, Rewriter& rw) {
 
 // norm(x + bias + skip). The kernels broadcast little, and some do it wrongly, so x and skip have one shape.
 Outcome FuseResidualNorm(Node& root, Rewriter& rw) {
+  if (rw.target().includes_cpu() || !rw.target().allows_contrib()) return Outcome::kNoMatch;
   const std::optional<Norm> norm = AsNorm(&root);
   Node* add = norm ? norm->x->producer() : nullptr;
-  if (!add || !(add->Is("Add") || add->Is("Sum")) || add->inputs().size() != 2 || &add->graph() != &root.graph() ||
-      !rw.target().allows_contrib())
+  if (!add || !(add->Is("Add") || add->Is("Sum")) || add->inputs().size() != 2 || &add->graph() != &root.graph()) {
     return Outcome::kNoMatch;
-  if (rw.target().includes_cpu()) return Outcome::kNoMatch;
+  }
   Value* x = add->input(0);
   Value* skip = add->input(1);
   if (x->rank() != 3 || norm->axis != 2 || !HaveSameShape(x, skip)) return Outcome::kNoMatch;

@@ -82,8 +82,9 @@ std::optional<Rotation> MatchWhole(const Node& join, Rotation rotation) {
   for (int slot = 0; straight && slot < 2; ++slot) {
     Value& x = *straight->input(slot);
     if (!HaveSameShape(&x, rotation.result) || x.shape() != rotation.shape ||
-        !HoldPairs(*join.input(1), *negation->input(0), x, rotation))
+        !HoldPairs(*join.input(1), *negation->input(0), x, rotation)) {
       continue;
+    }
     rotation.x = &x;
     rotation.cos = straight->input(1 - slot);
     if (!sum->output()->shape()) break;
@@ -147,8 +148,9 @@ bool HoldsRest(Value& part, Value& x, const Rotation& rotation) {
 }
 
 std::optional<Rotation> MatchRotation(const Node& join, Rewriter& rw) {
-  if (join.inputs().size() > 3 || !JoinsLastAxis(&join) || !HaveSameShape(join.input(0), join.input(1)))
+  if (join.inputs().size() > 3 || !JoinsLastAxis(&join) || !HaveSameShape(join.input(0), join.input(1))) {
     return std::nullopt;
+  }
   Rotation rotation{.pairs = LastSize(*join.input(0)).value_or(0), .rest = join.input(2), .result = join.output()};
   rotation.shape = *join.output()->shape();
   // Interleaving stacks the two on a new last axis, and as a rule merges that into the one before.
@@ -196,7 +198,7 @@ class PairedTables {
     if (!node || !node->understood() || !node->input(0) || !node->input(0)->shape()) return false;
     const auto is_paired = [&](const Value* input) { return !input || IsPaired(*input, interleaved, depth); };
     const Value& input = *node->input(0);
-    if (node->op().traits.elementwise || node->Is("Cast")) return std::ranges::all_of(node->inputs(), is_paired);
+    if (node->op().traits.elementwise) return std::ranges::all_of(node->inputs(), is_paired);
     if (JoinsLastAxis(node)) {
       return node->inputs().size() == 2 && node->input(1) == &input && (!interleaved || LastSize(input) == 1);
     }
@@ -214,18 +216,16 @@ class PairedTables {
     const std::optional<Layout> layout = Layout::Of(*input.shape()).Through(table);
     const Factors columns = layout ? layout->axes.back() : Factors();
     if (!columns.empty() && (interleaved ? columns.back() : columns.front()) == Factor{2, 0}) return true;
-    if (interleaved && LastSize(input) == 2 && MovementOf(node) == Movement::kReshape)
+    if (interleaved && LastSize(input) == 2 && MovementOf(node) == Movement::kReshape) {
       return IsPaired(input, true, depth);
+    }
     const bool keeps_columns = layout
                                    ? columns == Factors{{table.shape()->back(), 1}}
                                    : MovementOf(node) == Movement::kReshape || (node.Is("Slice") && HasUnitSteps(node));
     return keeps_columns && LastSize(input) == LastSize(table) && IsPaired(input, interleaved, depth);
   }
 
-  static bool HasUnitSteps(const Node& slice) {
-    const std::optional<Ints> steps = slice.Has("steps") ? slice.GetInts("steps") : Ints();
-    return steps && std::ranges::count(*steps, 1) == std::ssize(*steps);
-  }
+  static bool HasUnitSteps(const Node& slice) { return !slice.Has("steps") || AllAre(slice.GetInts("steps"), 1); }
 
   absl::flat_hash_map<std::pair<int, bool>, bool> known_;
 };
@@ -246,11 +246,7 @@ void IncludeRest(Rotation& rotation) {
   rotation.shape = *join->output()->shape();
 }
 
-Shape AtRank4(const Value& value) {
-  Shape shape(4 - *value.rank(), 1);
-  shape.insert(shape.end(), value.shape()->begin(), value.shape()->end());
-  return shape;
-}
+Shape AtRank4(const Value& value) { return PaddedTo(4, *value.shape()); }
 
 Value* LeadingColumns(Value* value, int64_t count, int64_t step, Rewriter& rw) {
   if (LastSize(*value) == count) return value;
@@ -333,8 +329,9 @@ Outcome FuseRotary(Node& join, Rewriter& rw) {
   if (!rotation) return Outcome::kNoMatch;
   const DType dtype = rotation->x->dtype();
   const bool standard = rw.CanEmit("RotaryEmbedding", dtype);
-  if (!standard && !rw.CanEmit("com.microsoft.RotaryEmbedding", dtype))
+  if (!standard && !rw.CanEmit("com.microsoft.RotaryEmbedding", dtype)) {
     return rw.Decline("the target has no kernel for it");
+  }
 
   Shape rows = *rotation->x->shape();
   rows.back() = rotation->shape.back();

@@ -22,6 +22,4 @@ std::vector<Rule> ResidualNormRules();
 std::vector<Rule> GroupedProductRules();
 std::vector<Rule> ProjectionRules();
 
-bool SwapsLastAxes(const Node& transpose);
-
 }  // namespace ortopt

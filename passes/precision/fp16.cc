@@ -6,6 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "graph/infer.h"
 #include "graph/tensor_ops.h"
+#include "passes/emit.h"
 #include "passes/precision/exclusions.h"
 #include "passes/precision/half_safety.h"
 #include "passes/precision/passes.h"
@@ -111,7 +112,7 @@ class HalfConversion {
   bool TryHalf(Node& node, const HalfVerdict& verdict) {
     if (!CanRetype(node)) return false;
     if (node.Is("Cast")) return TryHalfCast(node);
-    const std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
+    const std::vector<Value*> inputs = InputsOf(node);
     const Target& target = context_.target;
     if (node.op().signature->is_contrib && target.includes_cuda() && !HasFusedCudaKernel(node.op(), kHalf)) {
       return Decline(node, "CUDA is not known to have it for float16");

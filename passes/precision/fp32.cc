@@ -64,8 +64,9 @@ class Widening {
     }
     for (const std::string_view name : {"to", "dtype", "output_dtype", "output_datatype", "stash_type", "precision"}) {
       const auto* code = node.Get<int64_t>(name);
-      if (code && IsNarrow(static_cast<DType>(*code)))
+      if (code && IsNarrow(static_cast<DType>(*code))) {
         node.SetAttribute({std::string(name), static_cast<int64_t>(DType::kFloat)});
+      }
     }
     if (const auto* fill = node.Get<TensorPtr>("value"); fill && IsNarrow((*fill)->dtype())) {
       node.SetAttribute({"value", Converted(*fill, DType::kFloat)});

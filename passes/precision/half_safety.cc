@@ -33,8 +33,7 @@ bool OnlyMoves(const Node& node) {
   static const OpSet kOps(
       "ArgMax ArgMin Cast Compress Concat DepthToSpace Equal Expand Flatten Gather GatherElements GatherND Greater "
       "GreaterOrEqual Identity IsInf IsNaN Less LessOrEqual NonZero Pad Reshape ScatterND Shape Size Slice "
-      "SpaceToDepth "
-      "Split Squeeze Tile Transpose Trilu Unsqueeze Where");
+      "SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where");
   return kOps.Has(node);
 }
 
@@ -143,9 +142,9 @@ std::optional<int> HalfSafety::FindMask(const Node& node) {
   for (const int slot : {first + 1, first}) {
     const Estimate mask = EstimateOf(*node.input(slot));
     const Estimate scores = EstimateOf(*node.input(2 * first + 1 - slot));
-    const bool is_odd =
+    const bool looks_like_mask =
         mask.kind == Estimate::kWide || mask.too_large || (mask.from_caller && node.output()->rank() > 2);
-    if (is_odd && scores.kind == Estimate::kData && !scores.too_large && !scores.from_caller) return slot;
+    if (looks_like_mask && scores.kind == Estimate::kData && !scores.too_large && !scores.from_caller) return slot;
   }
   return std::nullopt;
 }

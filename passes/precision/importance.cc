@@ -64,8 +64,9 @@ std::vector<float> RowImportance(const Weight& weight) {
   const double largest = std::ranges::max(squares);
   if (largest == 0 || !std::ranges::all_of(squares, [](double square) { return std::isfinite(square); })) return {};
   std::vector<float> importance;
-  for (const double square : squares)
+  for (const double square : squares) {
     importance.push_back(static_cast<float>(std::max(square / largest, kLeastImportance)));
+  }
   return importance;
 }
 

@@ -10,6 +10,7 @@
 #include "graph/parallel.h"
 #include "graph/simd.h"
 #include "graph/tensor_ops.h"
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/precision/importance.h"
 #include "passes/precision/passes.h"
@@ -96,8 +97,9 @@ std::vector<double> SmoothingFactors(const Weight& weight) {
   const double median = sorted[sorted.size() / 2];
   if (std::sqrt(1 / median) < kMinOutlierRatio) return {};
   std::vector<double> factors;
-  for (const float square : importance)
+  for (const float square : importance) {
     factors.push_back(std::pow(std::max(square / median, 1.0), kSmoothingPower / 2));
+  }
   return factors;
 }
 
@@ -130,10 +132,6 @@ absl::StatusOr<ByteTensors> QuantizeToBytes(const Weight& weight, std::span<cons
              {floats, per_channel && weight.transposed ? Reshaped(factor, {weight.columns(), 1}) : factor},
              [zero](auto in, std::byte* out, int64_t count) { RoundToBytes(in[0], in[1], zero, out, count); });
   return ByteTensors{codes, TensorFromDoubles(DType::kFloat, dims, scales)};
-}
-
-Value* CastTo(DType dtype, Value* value, Rewriter& rw) {
-  return value->dtype() == dtype ? value : rw.Add("Cast", {value}, {{"to", static_cast<int64_t>(dtype)}});
 }
 
 bool FitsQAttention(const WeightedNode& weighted) {
@@ -193,7 +191,7 @@ class DynamicQuantization {
   }
 
   static Value* Smoothed(Value* input, const Stored& stored, Rewriter& rw) {
-    input = CastTo(DType::kFloat, input, rw);
+    input = AddCast(input, DType::kFloat, rw);
     return stored.input_factors ? rw.Add("Mul", {input, stored.input_factors}) : input;
   }
 
@@ -207,9 +205,9 @@ class DynamicQuantization {
   }
 
   Outcome QuantizeLookup(const WeightedNode& weighted, const Stored& stored, Rewriter& rw) const {
-    Value* codes = CastTo(DType::kFloat, rw.AddCopy(weighted.node, {stored.codes, weighted.input}).output(), rw);
+    Value* codes = AddCast(rw.AddCopy(weighted.node, {stored.codes, weighted.input}).output(), DType::kFloat, rw);
     Value* scales = options_.per_channel ? rw.Add("Gather", {stored.scales, weighted.input}) : stored.scales;
-    Value* rows = CastTo(weighted.weight.value->dtype(), rw.Add("Mul", {codes, scales}), rw);
+    Value* rows = AddCast(rw.Add("Mul", {codes, scales}), weighted.weight.value->dtype(), rw);
     return rw.Replace(weighted.node.output(), rows, SameShape::kByConstruction);
   }
 
@@ -231,18 +229,15 @@ class DynamicQuantization {
       const Node& input = QuantizeInput(weighted.input, stored, rw);
       Value* sums = rw.Add("MatMulInteger", {input.output(0), stored.codes, input.output(2), stored.zeros});
       sums->producer()->name = weighted.node.name;
-      product = rw.Add("Mul", {CastTo(DType::kFloat, sums, rw), rw.Add("Mul", {input.output(1), stored.scales})});
+      product = rw.Add("Mul", {AddCast(sums, DType::kFloat, rw), rw.Add("Mul", {input.output(1), stored.scales})});
     }
-    product = CastTo(weighted.weight.value->dtype(), product, rw);
+    product = AddCast(product, weighted.weight.value->dtype(), rw);
     return rw.Replace(result, weighted.Finish(product, rw), SameShape::kByConstruction);
   }
 
   Outcome QuantizeAttention(const WeightedNode& weighted, const Stored& stored, Rewriter& rw) {
     Node& node = weighted.node;
-    Attributes attributes = node.attributes();
-    std::erase_if(attributes, [](const Attribute& attribute) {
-      return attribute.name == "qkv_hidden_sizes" || attribute.name == "rotary_embedding_dim";
-    });
+    const Attributes attributes = AttributesWithout(node, {"qkv_hidden_sizes", "rotary_embedding_dim"});
     const Node& input = QuantizeInput(weighted.input, stored, rw);
     Node& quantized = rw.AddNode("com.microsoft.QAttention",
                                  {input.output(0), stored.codes, weighted.bias, input.output(1), stored.scales,

@@ -154,8 +154,9 @@ bool QuantizeBlocks(const float* values, const float* importance, int64_t column
       results.scales[place] = scales[lane];
       results.zeros[place] = static_cast<uint8_t>(zeros[lane]);
       std::byte* codes = results.codes + place * block_bytes;
-      for (int word = 0; word < block_bytes / 4; ++word)
+      for (int word = 0; word < block_bytes / 4; ++word) {
         std::memcpy(codes + word * 4, &words[word * kMaxLanes + lane], 4);
+      }
     }
   }
   return true;

@@ -131,12 +131,6 @@ Value* Builder::PadEnd(Value* x, int rank, int axis, Size count) {
   return Op("Pad", {x, List(pads)});
 }
 
-Attributes AttributesWithout(const Node& node, std::string_view name) {
-  Attributes attributes = node.attributes();
-  std::erase_if(attributes, [&](const Attribute& attribute) { return attribute.name == name; });
-  return attributes;
-}
-
 void RenameAttribute(Node& node, std::string_view from, std::string_view to) {
   const auto found = std::ranges::find(node.attributes(), from, &Attribute::name);
   if (found == node.attributes().end()) return;
@@ -148,8 +142,9 @@ absl::Status CheckOnly(const Node& node, size_t num_inputs, std::initializer_lis
   const Signature& signature = *node.op().signature;
   for (size_t slot = num_inputs; slot < node.inputs().size(); ++slot) {
     const Signature::Parameter* parameter = signature.input(static_cast<int>(slot));
-    if (node.input(slot))
+    if (node.input(slot)) {
       return Unsupported("it has the input '", parameter ? parameter->name : node.input(slot)->name, "'");
+    }
   }
   for (const Attribute& attribute : node.attributes()) {
     if (std::ranges::count(attributes, attribute.name) > 0) continue;

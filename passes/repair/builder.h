@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "passes/emit.h"
 #include "passes/rewriter.h"
 
 namespace ortopt {
@@ -91,7 +92,6 @@ absl::Status Unsupported(const Parts&... parts) {
   return absl::FailedPreconditionError(absl::StrCat(parts...));
 }
 
-Attributes AttributesWithout(const Node& node, std::string_view name);
 void RenameAttribute(Node& node, std::string_view from, std::string_view to);
 
 // Refuses a node with an input past the first `num_inputs`, or with an attribute that is not listed and does not have

@@ -85,10 +85,12 @@ std::string TypesOf(const Node& node) {
 }
 
 Value* AsInput(Builder& b, const AttributeValue& value, const Signature& signature, int slot, Value* first_input) {
-  if (const auto* ints = std::get_if<Ints>(&value))
+  if (const auto* ints = std::get_if<Ints>(&value)) {
     return b.Constant(TensorFromInts(DType::kInt64, {std::ssize(*ints)}, *ints));
-  if (const auto* number = std::get_if<int64_t>(&value))
+  }
+  if (const auto* number = std::get_if<int64_t>(&value)) {
     return b.Constant(TensorFromInts(DType::kInt64, {}, {number, 1}));
+  }
   if (const auto* reals = std::get_if<std::vector<float>>(&value)) {
     return b.Constant(
         TensorFromDoubles(DType::kFloat, {std::ssize(*reals)}, std::vector<double>(reals->begin(), reals->end())));
@@ -101,7 +103,7 @@ Value* AsInput(Builder& b, const AttributeValue& value, const Signature& signatu
 
 // Moves the inputs that `to` lacks into the attributes of the same names.
 absl::Status AdaptInputs(Node& node, const Signature& from, const Signature& to) {
-  Values inputs(node.inputs().begin(), node.inputs().end());
+  Values inputs = InputsOf(node);
   for (; !inputs.empty() && !to.input(static_cast<int>(inputs.size()) - 1); inputs.pop_back()) {
     const Value* input = inputs.back();
     const Signature::Parameter* parameter = from.input(static_cast<int>(inputs.size()) - 1);
@@ -131,8 +133,9 @@ absl::Status AdaptAttributes(Node& node, Builder& b, const Signature& from, cons
     const bool copies = other && spec.default_value.index() == other->default_value.index() &&
                         !std::holds_alternative<std::string>(spec.default_value);
     const bool is_written = std::ranges::count(node.attributes(), spec.name, &Attribute::name) > 0;
-    if (copies && !is_written && spec.default_value != other->default_value)
+    if (copies && !is_written && spec.default_value != other->default_value) {
       node.SetAttribute({spec.name, spec.default_value});
+    }
   }
   for (const Attribute& attribute : Attributes(node.attributes())) {
     if (to.FindAttribute(attribute.name)) continue;
@@ -227,8 +230,9 @@ class Converter {
   absl::Status Prepare(Node& node) {
     if (node.stale()) InferNode(node).IgnoreError();
     // ONNX infers this one through a body that cannot read the default.
-    if (node.Is("MeanVarianceNormalization") && node.GetInts("axes"))
+    if (node.Is("MeanVarianceNormalization") && node.GetInts("axes")) {
       node.SetAttribute({"axes", *node.GetInts("axes")});
+    }
     const auto [before, after] = SignaturesOf(node.op());
     const bool beyond_known = from_ > NewestKnownOpset();
     if (beyond_known && !node.understood()) return Unsupported("it is not known at opset ", to_, " in this form");
@@ -345,7 +349,7 @@ bool RelabelFunctions(Model& model, int64_t opset) {
   bool same = true;
   for (const Function& function : model.functions) {
     const auto import = std::ranges::find_if(
-        function.opsets, [](const OpsetImport& each) { return each.domain.empty() || each.domain == "ai.onnx"; });
+        function.opsets, [](const OpsetImport& each) { return CanonicalDomain(each.domain).empty(); });
     const int64_t own = import == function.opsets.end() ? model.opset() : import->version;
     ForEachNode(*function.body, [&](const Node& node) {
       same &= own <= NewestKnownOpset() && StandardSignature(node.op(), own) == StandardSignature(node.op(), opset);
@@ -354,7 +358,7 @@ bool RelabelFunctions(Model& model, int64_t opset) {
   if (!same) return false;
   for (Function& function : model.functions) {
     for (OpsetImport& import : function.opsets) {
-      if (import.domain.empty() || import.domain == "ai.onnx") import.version = opset;
+      if (CanonicalDomain(import.domain).empty()) import.version = opset;
     }
   }
   return true;

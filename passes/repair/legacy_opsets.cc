@@ -2,7 +2,6 @@
 // ONNX Runtime runs up to opset 9.
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <string>
 
 #include "absl/strings/ascii.h"
@@ -19,8 +18,7 @@ Lowered AlignOperand(Node& node, Builder& b, int64_t axis) {
   if (!rank || !operand_rank) return Unsupported("the ranks of its inputs are unknown");
   const std::optional<int> first = NormalizeAxis(axis, *rank);
   if (!first || *first + *operand_rank >= *rank) return Values();
-  Ints axes(*rank - *first - *operand_rank);
-  std::iota(axes.begin(), axes.end(), *operand_rank);
+  const Ints axes = ConsecutiveAxes(*rank - *first - *operand_rank, *operand_rank);
   node.SetInput(1, b.Unsqueeze(node.input(1), axes));
   return Values();
 }
@@ -67,9 +65,7 @@ Lowered LowerCrop(Node& node, Builder& b) {
   return Values{x};
 }
 
-Lowered LowerDynamicSlice(Node& node, Builder& b) {
-  return Values{b.Op("Slice", {node.inputs().begin(), node.inputs().end()})};
-}
+Lowered LowerDynamicSlice(Node& node, Builder& b) { return Values{b.Op("Slice", InputsOf(node))}; }
 
 constexpr auto kExperimental = std::to_array<NamedLowering>({
     {"Affine", LowerAffine},
@@ -107,8 +103,9 @@ Lowered AdaptLegacyNode(Node& node, Builder& b, int64_t from) {
       height && width) {
     node.SetAttribute({"scales", std::vector<float>{1, 1, *height, *width}});
   }
-  if (op == "BatchNormalization" && number("is_test", 0) == 0 && node.outputs().size() > 1)
+  if (op == "BatchNormalization" && number("is_test", 0) == 0 && node.outputs().size() > 1) {
     return Unsupported("it is in training mode");
+  }
 
   const bool binary = node.input(0) && node.input(1);
   const bool has_axis = binary && number("broadcast", 0) != 0 && Written<int64_t>(node, "axis");

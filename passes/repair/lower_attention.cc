@@ -346,7 +346,7 @@ std::span<const NamedLowering> AttentionLowerings() { return kLowerings; }
 
 Lowered MendAttention(Node& node, Builder& b) {
   if (!node.Is("com.microsoft.Attention") || node.input(2)) return Values();
-  Values inputs(node.inputs().begin(), node.inputs().end());
+  Values inputs = InputsOf(node);
   inputs.resize(std::max<size_t>(inputs.size(), 3));
   inputs[2] = b.Op("Expand", {b.Number(inputs[1], 0), b.SizeOf(inputs[1], 1)});
   return b.Copy(node, inputs);

@@ -3,7 +3,6 @@
 #include <array>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 
 #include "absl/status/status_macros.h"
 #include "passes/repair/lowerings.h"
@@ -86,8 +85,7 @@ Lowered LowerNorm(Node& node, Builder& b) {
   if (axis >= 0 && !node.input(0)->rank()) return Unsupported("the rank of its input is unknown");
   if (axis >= 0) axis -= *node.input(0)->rank();
   if (axis >= 0 || axis < -Facts::kMaxContents) return Unsupported("its axis is out of range");
-  Ints axes(-axis);
-  std::iota(axes.begin(), axes.end(), axis);
+  const Ints axes = ConsecutiveAxes(-axis, axis);
 
   const bool centre = node.Is("LayerNormalization");
   const Normalized norm = Normalize(b, node.input(0), axes, node.GetFloat("epsilon").value_or(0), centre);
@@ -150,8 +148,7 @@ absl::StatusOr<Value*> TransposeOperand(Builder& b, Value* x, bool matrix, bool 
   if (!matrix && !batch) return x;
   if (!x->rank()) return Unsupported("the rank of '", x->name, "' is unknown");
   if (*x->rank() < 2) return x;
-  Ints perm(*x->rank());
-  std::iota(perm.begin(), perm.end(), 0);
+  Ints perm = ConsecutiveAxes(*x->rank());
   if (batch) std::rotate(perm.begin(), perm.begin() + 1, perm.end() - 1);
   if (matrix) std::swap(perm[perm.size() - 2], perm.back());
   return b.Transpose(x, perm);
@@ -188,8 +185,9 @@ Lowered LowerFusedGemm(Node& node, Builder& b) {
   constexpr std::string_view kPrefix = "activation_";
   Attributes attributes;
   for (const Attribute& attribute : node.attributes()) {
-    if (attribute.name.starts_with(kPrefix))
+    if (attribute.name.starts_with(kPrefix)) {
       attributes.push_back({attribute.name.substr(kPrefix.size()), attribute.value});
+    }
   }
   const std::string_view activation = node.GetString("activation");
   return Values{activation.empty() ? y : b.Op(activation, {y}, attributes)};
@@ -203,7 +201,7 @@ Lowered LowerNhwcConv(Node& node, Builder& b) {
 
 // For a contrib operator that the standard later took over as it was.
 Lowered UseStandardNamesake(Node& node, Builder& b) {
-  return Values{b.Op(node.op().type, {node.inputs().begin(), node.inputs().end()}, node.attributes())};
+  return Values{b.Op(node.op().type, InputsOf(node), node.attributes())};
 }
 
 constexpr auto kLowerings = std::to_array<NamedLowering>({

@@ -86,7 +86,7 @@ Lowered LowerMatMulNBits(Node& node, Builder& b) {
 TensorPtr WithEmptyBlock(const TensorPtr& tensor, const NBits& layout, int64_t block_elements, Ints dims) {
   const Ints blocked = {layout.n, layout.blocks(), block_elements};
   if (!tensor || CountElements(blocked) != tensor->num_elements()) return nullptr;
-  const TensorPtr zeros = Expanded(TensorFromDoubles(tensor->dtype(), {}, {{0.0}}), {layout.n, 1, block_elements});
+  const TensorPtr zeros = FilledTensor(tensor->dtype(), {layout.n, 1, block_elements}, 0);
   return Reshaped(Concatenated({Reshaped(tensor, blocked), zeros}, 1), std::move(dims));
 }
 
@@ -179,15 +179,15 @@ Lowered LowerQLinear(Node& node, Builder& b) {
     return Unsupported("its Softmax is of another opset than the model");
   }
   const std::string op = node.op().type.substr(std::string_view("QLinear").size());
-  Attributes attributes = node.attributes();
-  std::erase_if(attributes, [](const Attribute& each) { return each.name == "channels_last" || each.name == "opset"; });
+  Attributes attributes = AttributesWithout(node, {"channels_last", "opset"});
   if (op == "Softmax" && attributes.empty()) attributes.push_back({"axis", int64_t{-1}});
 
   const bool is_concat = op == "Concat";
   const size_t count = is_concat ? node.inputs().size() / 3 : op == "Add" || op == "Mul" ? 2 : 1;
   Values operands;
-  for (size_t index = 0; index < count; ++index)
+  for (size_t index = 0; index < count; ++index) {
     operands.push_back(DequantizeAt(b, node, 3 * index + (is_concat ? 2 : 0)));
+  }
   return Values{QuantizeAt(b, node, is_concat ? 0 : 3 * count, b.Op(op, operands, attributes))};
 }
 
@@ -224,12 +224,11 @@ std::span<const NamedLowering> QuantizedLowerings() { return kLowerings; }
 Lowered MendMatMulNBits(Node& node, Builder& b, const Runtimes& runtimes) {
   if (!node.Is("com.microsoft.MatMulNBits")) return Values();
   ABSL_ASSIGN_OR_RETURN(const NBits layout, ReadNBits(node));
-  Values inputs(node.inputs().begin(), node.inputs().end());
+  Values inputs = InputsOf(node);
   inputs.resize(6);
-  Attributes attributes = node.attributes();
+  Attributes attributes = AttributesWithout(node, {"weight_prepacked"});
   const auto suits = [&](const Value* result) { return !WorstObstacle(*result->producer(), runtimes); };
 
-  std::erase_if(attributes, [](const Attribute& each) { return each.name == "weight_prepacked"; });
   Value* bias = std::exchange(inputs[5], nullptr);
   if (inputs[4] && IsInBlockOrder(*inputs[4], layout)) inputs[4] = nullptr;
   const bool packed = inputs[3] && inputs[3]->dtype() == DType::kUint8;
@@ -238,7 +237,7 @@ Lowered MendMatMulNBits(Node& node, Builder& b, const Runtimes& runtimes) {
   if (suits(result)) return Values{b.Add(result, bias)};
 
   // The accuracy level only permits a kernel to lose precision.
-  std::erase_if(attributes, [](const Attribute& each) { return each.name == "accuracy_level"; });
+  attributes = AttributesWithout(node, {"weight_prepacked", "accuracy_level"});
   result = b.Op(node.op().name, inputs, attributes);
   if (!suits(result) && packed && !inputs[4] && layout.blocks() % 2 == 1) {
     ABSL_RETURN_IF_ERROR(AddEmptyBlock(b, layout, inputs, attributes));
@@ -256,8 +255,7 @@ Lowered LowerBlockedQuantization(Node& node, Builder& b) {
     if (node.GetInt("output_dtype") == 0) return Values();
     Value* zero_point = node.input(2);
     if (!zero_point) zero_point = b.CastLike(b.Op("ConstantOfShape", {b.Op("Shape", {node.input(1)})}), node.output());
-    Attributes attributes = node.attributes();
-    std::erase_if(attributes, [](const Attribute& each) { return each.name == "output_dtype"; });
+    const Attributes attributes = AttributesWithout(node, {"output_dtype"});
     return Values{b.Op("QuantizeLinear", {x, node.input(1), zero_point}, attributes)};
   }
   Value* codes = InWholeBytes(b, x);

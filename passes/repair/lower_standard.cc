@@ -84,12 +84,12 @@ Lowered LowerTrilu(Node& node, Builder& b) {
 // With layout 1 the batch comes first in the input, the states and the outputs.
 Lowered LowerBatchFirstRecurrence(Node& node, Builder& b) {
   if (node.GetInt("layout").value_or(0) == 0) return Unsupported("it has no equivalent in other operators");
-  Values inputs(node.inputs().begin(), node.inputs().end());
+  Values inputs = InputsOf(node);
   for (const size_t slot : {0, 5, 6}) {
     if (node.input(slot)) inputs[slot] = b.Transpose(inputs[slot], {1, 0, 2});
   }
   Values results =
-      b.Op(node.op().name, inputs, AttributesWithout(node, "layout"), static_cast<int>(node.outputs().size()));
+      b.Op(node.op().name, inputs, AttributesWithout(node, {"layout"}), static_cast<int>(node.outputs().size()));
   for (size_t slot = 0; slot < results.size(); ++slot) {
     results[slot] = b.Transpose(results[slot], slot == 0 ? Ints{2, 0, 1, 3} : Ints{1, 0, 2});
   }
@@ -124,7 +124,7 @@ bool IsIndifferentToWidth(const Node& node) {
 }
 
 Lowered CopyInType(Node& node, Builder& b, DType from, DType to, absl::FunctionRef<bool(const Node&)> suits) {
-  Values inputs(node.inputs().begin(), node.inputs().end());
+  Values inputs = InputsOf(node);
   const Signature& signature = *node.op().signature;
   for (int slot = 0; slot < std::ssize(inputs); ++slot) {
     if (!inputs[slot] || inputs[slot]->dtype() != from || !signature.input(slot)) continue;

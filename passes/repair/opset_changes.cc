@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <utility>
 
 #include "graph/opaque.h"
+#include "passes/match.h"
 #include "passes/repair/lowerings.h"
 
 namespace ortopt {
@@ -15,8 +15,6 @@ using enum OpsetChange::Direction;
 
 // What a step returns when the node stays.
 Lowered Kept() { return Values(); }
-
-Values InputsOf(const Node& node) { return {node.inputs().begin(), node.inputs().end()}; }
 
 Value* NoFloats(Builder& b) { return b.Constant(TensorFromDoubles(DType::kFloat, {0}, {})); }
 
@@ -69,8 +67,9 @@ Lowered ScatterToElements(Node& node, Builder& b) {
 Lowered RefuseBatchedScan(Node&, Builder&) { return Unsupported("Scan lost its batch axis"); }
 
 Lowered RefuseUsedMask(Node& node, Builder&) {
-  if (node.output(1) && !node.output(1)->uses().empty())
+  if (IsRead(node.output(1))) {
     return Unsupported("its mask is used, and the meaning of that changed");
+  }
   return Kept();
 }
 
@@ -113,7 +112,7 @@ Lowered SelectFirstIndex(Node& node, Builder& b) {
   if (node.GetInt("select_last_index") == 0) return Kept();
   const int64_t axis = node.GetInt("axis").value_or(0);
   Value* reversed = b.Slice(node.input(0), axis, -1, -Builder::kEnd, -1);
-  Value* index = b.Op(node.op().name, {reversed}, AttributesWithout(node, "select_last_index"));
+  Value* index = b.Op(node.op().name, {reversed}, AttributesWithout(node, {"select_last_index"}));
   Value* size = b.Gather(b.Op("Shape", {node.input(0)}), b.Scalar(DType::kInt64, static_cast<double>(axis)), 0);
   return Values{b.Sub(b.Sub(size, b.Scalar(DType::kInt64, 1)), index)};
 }
@@ -129,8 +128,7 @@ Lowered SoftmaxOnLastAxis(Node& node, Builder& b) {
   }
   const std::optional<int> index = NormalizeAxis(axis, x->rank().value_or(0));
   if (!index) return Unsupported("the rank of its input is unknown");
-  Ints perm(*x->rank());
-  std::iota(perm.begin(), perm.end(), 0);
+  Ints perm = ConsecutiveAxes(*x->rank());
   std::swap(perm[*index], perm.back());
   return Values{b.Transpose(b.Op(node.op().name, {b.Transpose(x, perm)}, last), perm)};
 }
@@ -216,7 +214,7 @@ Lowered SplitBySizes(Node& node, Builder& b) {
   Value* part = b.Op("Div", {b.Add(size, b.List({count - 1})), b.List({count})});
   std::vector<Size> sizes(count, part);
   sizes.back() = b.Sub(size, b.Mul(part, b.List({count - 1})));
-  return b.Op("Split", {node.input(0), b.List(sizes)}, AttributesWithout(node, "num_outputs"), count);
+  return b.Op("Split", {node.input(0), b.List(sizes)}, AttributesWithout(node, {"num_outputs"}), count);
 }
 
 Lowered SplitAsSlices(Node& node, Builder& b) {
@@ -266,12 +264,11 @@ Lowered ResizeEveryAxis(Node& node, Builder& b) {
   if (!full.ok()) return full;
   Values inputs = InputsOf(node);
   inputs[slot] = full->front();
-  return Values{b.Op("Resize", inputs, AttributesWithout(node, "axes"))};
+  return Values{b.Op("Resize", inputs, AttributesWithout(node, {"axes"}))};
 }
 
 Lowered DropUnitDilations(Node& node, Builder&) {
-  const Ints dilations = node.GetInts("dilations").value_or(Ints());
-  if (std::ranges::count(dilations, 1) == std::ssize(dilations)) node.RemoveAttribute("dilations");
+  if (AllAre(node.GetInts("dilations").value_or(Ints()), 1)) node.RemoveAttribute("dilations");
   return Kept();
 }
 
@@ -306,11 +303,7 @@ Lowered PoolWithoutCeilMode(Node& node, Builder& b) {
   }
   Value* x = node.input(0);
   if (std::ranges::any_of(counted, std::identity())) x = b.Op("Pad", {x}, {{"pads", counted}});
-  Attributes attributes = node.attributes();
-  std::erase_if(attributes, [](const Attribute& each) {
-    return each.name == "ceil_mode" || each.name == "count_include_pad" || each.name == "auto_pad" ||
-           each.name == "pads";
-  });
+  Attributes attributes = AttributesWithout(node, {"ceil_mode", "count_include_pad", "auto_pad", "pads"});
   attributes.push_back({"pads", pads});
   return b.Op(node.op().name, {x}, attributes, static_cast<int>(node.outputs().size()));
 }
@@ -351,7 +344,7 @@ Lowered DequantizeThenCast(Node& node, Builder& b) {
   if (node.GetInt("output_dtype") == 0) return Kept();
   Value* scale = b.Widen(node.input(1));
   Value* result =
-      b.Op("DequantizeLinear", {node.input(0), scale, node.input(2)}, AttributesWithout(node, "output_dtype"));
+      b.Op("DequantizeLinear", {node.input(0), scale, node.input(2)}, AttributesWithout(node, {"output_dtype"}));
   return Values{b.CastLike(result, node.output())};
 }
 
@@ -371,8 +364,9 @@ Lowered GetElementOfOptionalOnly(Node& node, Builder&) {
 // What the opsets after 26 changed without a new attribute or type to show it.
 Lowered RefuseNewerMeaning(Node& node, Builder&) {
   const bool from_29 = node.graph().model().opset() >= 29;
-  if (node.Is("Mod") && IsFloat(node.input(0)->dtype()) && node.GetInt("fmod") == 0)
+  if (node.Is("Mod") && IsFloat(node.input(0)->dtype()) && node.GetInt("fmod") == 0) {
     return Unsupported("it floors floats");
+  }
   if (node.GetString("reduction") == "mean") return Unsupported("its reduction is 'mean'");
   if (from_29 && node.Is("Gemm") && node.input(0)->rank() != 2) return Unsupported("its input may not be a matrix");
   if (from_29 && node.Is("HammingWindow")) return Unsupported("its coefficients changed");

@@ -14,6 +14,7 @@
 #include "graph/infer.h"
 #include "graph/tensor_ops.h"
 #include "passes/dead_code.h"
+#include "passes/match.h"
 #include "passes/repair/downgrade_ir.h"
 
 namespace ortopt {
@@ -76,9 +77,7 @@ bool IsNumber(DType dtype) { return IsFloat(dtype) || IsInteger(dtype); }
 
 // A function's body has the types of the call that was inferred last.
 bool HasMismatch(const Function& function) {
-  bool found = false;
-  ForEachNode(*function.body, [&](const Node& node) { found = found || !FindBrokenGroups(node).empty(); });
-  return found;
+  return AnyNode(*function.body, [](const Node& node) { return !FindBrokenGroups(node).empty(); });
 }
 
 class Unifier {
@@ -136,8 +135,9 @@ class Unifier {
   // much to the model, which the scales beside packed weights do not.
   std::optional<DType> TypeAskedFor(const Node& node, const Group& group) const {
     int64_t constant_bytes = 0;
-    for (const Value* input : node.inputs())
+    for (const Value* input : node.inputs()) {
       constant_bytes += input && input->constant() ? input->constant()->num_bytes() : 0;
+    }
     std::optional<DType> asked;
     for (const int slot : group.slots) {
       const Value& value = *node.input(slot);

@@ -8,15 +8,15 @@
 namespace ortopt {
 namespace {
 
+// NOLINTNEXTLINE(modernize-avoid-c-arrays): the included file decides the size.
 constexpr Release kReleases[] = {
-// NOLINT(modernize-avoid-c-arrays): the included file decides the size.
 #include "passes/runtime/releases.inc"
 };
 
 }  // namespace
 
 int64_t Release::MaxOpset(std::string_view domain) const {
-  if (domain.empty() || domain == "ai.onnx") return opset;
+  if (CanonicalDomain(domain).empty()) return opset;
   if (domain == kMlDomain) return ml_opset;
   const bool has_one_version = domain == kContribDomain || domain == "com.microsoft.nchwc" ||
                                domain == "ai.onnx.training" || domain == "ai.onnx.preview.training";

@@ -4,8 +4,10 @@
 #include <limits>
 #include <string_view>
 
+#include "graph/elements.h"
 #include "graph/evaluate.h"
 #include "graph/tensor_ops.h"
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/repair/runtime_faults.h"
 #include "passes/simplify/rules.h"
@@ -15,11 +17,6 @@ namespace {
 
 bool ProducedByAny(const Value* value, std::initializer_list<std::string_view> ops) {
   return std::ranges::any_of(ops, [&](std::string_view op) { return ProducedBy(value, op) != nullptr; });
-}
-
-TensorPtr FillOf(const Node& constant_of_shape) {
-  const auto* value = constant_of_shape.Get<TensorPtr>("value");
-  return value ? *value : TensorFromDoubles(DType::kFloat, {1}, {{0.0}});
 }
 
 // Replaces the node by an operand that has its elements, where the other operands only add to the shape.
@@ -89,7 +86,7 @@ Outcome DropNeutralElement(Node& node, Rewriter& rw) {
     const std::optional<double> number = UniformNumber(operand);
     if (!number) continue;
     if (number == unit.neutral && !IsAffinePartOfNorm(node, x, operand)) return KeepOperand(node, x, rw);
-    if (number == unit.absorbing && (IsInteger(dtype) || dtype == DType::kBool)) return KeepOperand(node, operand, rw);
+    if (number == unit.absorbing && IsIntegral(dtype)) return KeepOperand(node, operand, rw);
   }
   return Outcome::kNoMatch;
 }
@@ -127,9 +124,8 @@ Outcome BroadcastFill(Node& node, Rewriter& rw) {
     const Node* fill = ProducedBy(node.input(slot), "ConstantOfShape");
     const auto spans_result = [&](const Value* x) { return x != fill->output() && HaveSameShape(x, node.output()); };
     if (!fill || std::ranges::none_of(node.inputs(), spans_result)) continue;
-    std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
-    inputs[slot] = rw.Constant(Reshaped(FillOf(*fill), {}));
-    return rw.ReplaceNode(node, rw.AddCopy(node, inputs));
+    Value* scalar = rw.Constant(Reshaped(FillOf(*fill), {}));
+    return rw.ReplaceNode(node, rw.AddCopy(node, InputsWith(node, slot, scalar)));
   }
   return Outcome::kNoMatch;
 }
@@ -142,7 +138,7 @@ Outcome CancelInvolution(Node& node, Rewriter& rw) {
 
 bool IsWhole(const Value* value) {
   const Node* cast = ProducedBy(value, "Cast");
-  if (cast) return IsInteger(cast->input(0)->dtype()) || cast->input(0)->dtype() == DType::kBool;
+  if (cast) return IsIntegral(cast->input(0)->dtype());
   return ProducedByAny(value, {"Ceil", "Floor", "Round", "Sign"});
 }
 

@@ -1,6 +1,7 @@
 // A tensor is not written out where its reader would broadcast it anyway.
 #include <algorithm>
 
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/shape_builder.h"
 #include "passes/simplify/shape_rules.h"
@@ -46,7 +47,7 @@ Outcome BroadcastInstead(Node& node, Rewriter& rw) {
   constexpr size_t kMaxOperands = 8;
   if (!node.op().traits.elementwise || node.inputs().size() > kMaxOperands) return Outcome::kNoMatch;
   if (std::ranges::none_of(node.inputs(), IsExpanded) || !BroadcastsFreely(node)) return Outcome::kNoMatch;
-  std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
+  std::vector<Value*> inputs = InputsOf(node);
   for (size_t slot = 0; slot < inputs.size(); ++slot) {
     if (!IsExpanded(inputs[slot]) || !BroadcastsAnyway(node, slot, Compact(inputs[slot])->shape())) continue;
     inputs[slot] = Compact(inputs[slot]);
@@ -87,11 +88,10 @@ Outcome BroadcastRows(Node& node, Rewriter& rw) {
   compact->insert(compact->end(), result.begin() + *indices->rank() - (is_nd ? 1 : 0), result.end());
 
   const int slot = node.output()->uses().front().slot;
-  if (!node.output()->has_one_use() || !BroadcastsAnyway(*reader, slot, compact)) return Outcome::kNoMatch;
-  std::vector<Value*> inputs(reader->inputs().begin(), reader->inputs().end());
-  inputs[slot] = rw.AddCopy(node, {node.input(0), Compact(indices)}).output();
+  if (!BroadcastsAnyway(*reader, slot, compact)) return Outcome::kNoMatch;
+  Value* rows = rw.AddCopy(node, {node.input(0), Compact(indices)}).output();
   rw.InsertBefore(*reader);
-  return rw.ReplaceNode(*reader, rw.AddCopy(*reader, std::move(inputs)));
+  return rw.ReplaceNode(*reader, rw.AddCopy(*reader, InputsWith(*reader, slot, rows)));
 }
 
 // MatMul broadcasts its batch axes.
@@ -107,9 +107,7 @@ Outcome BroadcastBatches(Node& node, Rewriter& rw) {
     // ONNX Runtime 1.16 does not broadcast along a batch axis that is empty.
     const ShapeBuilder builder(rw);
     if (!std::all_of(large.begin(), large.end() - 2, [&](Dim size) { return builder.IsNonZero(size); })) continue;
-    std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
-    inputs[slot] = expand->input(0);
-    return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
+    return rw.ReplaceNode(node, rw.AddCopy(node, InputsWith(node, slot, expand->input(0))));
   }
   return Outcome::kNoMatch;
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/simplify/rules.h"
 
@@ -12,15 +13,7 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // A Clip without a bound still clips infinity, to the type's largest finite number.
-double DefaultClipBound(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat16: return 65504;
-    case DType::kBfloat16: return 0x1.fep127;
-    case DType::kFloat: return std::numeric_limits<float>::max();
-    case DType::kDouble: return std::numeric_limits<double>::max();
-    default: return kInfinity;
-  }
-}
+double DefaultClipBound(DType dtype) { return IsFloat(dtype) ? -Lowest(dtype) : kInfinity; }
 
 // min(max(x, low), high)
 struct Clamp {
@@ -80,7 +73,7 @@ Outcome MergeClamps(Node& node, Rewriter& rw) {
   if (both.HasBoundsOf(*inner)) return rw.Replace(node.output(), outer->x, SameShape::kByConstruction);
   if (!SoleReader(outer->x)) return Outcome::kNoMatch;
   if (!both.HasBoundsOf(*outer)) return rw.Replace(node.output(), AddClamp(both, rw), SameShape::kByConstruction);
-  std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
+  std::vector<Value*> inputs = InputsOf(node);
   *std::ranges::find(inputs, outer->x) = inner->x;
   return rw.ReplaceNode(node, rw.AddCopy(node, inputs), SameShape::kByConstruction);
 }

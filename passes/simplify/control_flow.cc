@@ -3,6 +3,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "graph/infer.h"
+#include "passes/emit.h"
 #include "passes/inline.h"
 #include "passes/match.h"
 #include "passes/simplify/rules.h"
@@ -17,12 +18,9 @@ constexpr int kBodyControlOutputs = 1;
 
 Graph& Subgraph(const Node& node, std::string_view attribute) { return **node.Get<Graph*>(attribute); }
 
-bool IsRead(const Value* value) { return value && !value->uses().empty(); }
-
 std::optional<int64_t> KnownScalar(const Value* value) {
-  if (!value) return std::nullopt;
-  const auto& contents = value->facts().contents;
-  return contents && contents->size() == 1 ? contents->front().constant() : std::nullopt;
+  const std::optional<Dim> element = SingleInteger(value);
+  return element ? element->constant() : std::nullopt;
 }
 
 // What a subgraph's output stands for, past the Identity that gives it its name.
@@ -31,15 +29,9 @@ Value* Source(Value* output) {
   return identity ? identity->input(0) : output;
 }
 
-bool HasDefect(const Graph& graph) {
-  bool found = false;
-  ForEachNode(graph, [&](const Node& node) { found |= node.defective; });
-  return found;
-}
-
 // Copies the body to before `node`, and infers it there. Gives nothing if it then shows a contradiction.
 std::optional<std::vector<Value*>> Unfold(const Graph& body, std::span<Value* const> inputs, Node& node) {
-  if (HasDefect(body)) return std::nullopt;
+  if (AnyNode(body, [](const Node& inner) { return inner.defective; })) return std::nullopt;
   Graph& graph = node.graph();
   const Node* last = node.previous();
   std::vector<Value*> results = CopyNodes(body, inputs, node);
@@ -135,14 +127,15 @@ Value* ControlValue(const Value& body_input, DType dtype, int64_t number, Rewrit
 Outcome UnfoldSingleTrip(Node& loop, Rewriter& rw) {
   const Graph* body = RegularBody(loop);
   if (!body || !RunsOnce(loop, *body)) return Outcome::kNoMatch;
-  std::vector<Value*> inputs(loop.inputs().begin(), loop.inputs().end());
+  std::vector<Value*> inputs = InputsOf(loop);
   inputs[0] = ControlValue(*body->inputs()[0], DType::kInt64, 0, rw);
   inputs[1] = ControlValue(*body->inputs()[1], DType::kBool, 1, rw);
   std::optional<std::vector<Value*>> outputs = Unfold(*body, inputs, loop);
   if (!outputs) return rw.Decline("the body has a defect");
   const std::span<Value*> results = std::span(*outputs).subspan(kBodyControlOutputs);
-  for (Value*& scanned : results.subspan(CountCarried(loop)))
+  for (Value*& scanned : results.subspan(CountCarried(loop))) {
     scanned = rw.Add("Unsqueeze", {scanned}, {{"axes", Ints{0}}});
+  }
   return ReplaceOutputs(loop, results, rw);
 }
 

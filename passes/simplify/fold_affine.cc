@@ -1,11 +1,13 @@
-#include "passes/simplify/fold_affine.h"
-
+// Folds constant scales and shifts into the weights of Conv, ConvTranspose, Gemm, MatMul and BatchNormalization, and
+// gathers a matrix product with its bias and transposes into one Gemm.
 #include <algorithm>
 #include <cmath>
 
 #include "graph/magnitude.h"
 #include "graph/tensor_ops.h"
+#include "passes/emit.h"
 #include "passes/match.h"
+#include "passes/simplify/rules.h"
 
 namespace ortopt {
 namespace {
@@ -211,7 +213,7 @@ Outcome ReplaceLayer(Value* result, const Refit& refit, Rewriter& rw) {
   }
 
   Value* new_bias = bias ? rw.Constant(bias, layer.bias ? layer.bias->name : "") : nullptr;
-  std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
+  std::vector<Value*> inputs = InputsOf(node);
   inputs.resize(std::max<size_t>(inputs.size(), 3));
   inputs[0] = refit.input;
   if (new_weight) inputs[1] = rw.Constant(refit.weight, layer.weight()->name);
@@ -263,8 +265,7 @@ bool EndsFormula(const Value* value) {
 }
 
 bool IsPadded(const Node& conv) {
-  const Ints pads = conv.GetInts("pads").value_or(Ints());
-  return conv.GetString("auto_pad").starts_with("SAME") || std::ranges::count(pads, 0) != std::ssize(pads);
+  return conv.GetString("auto_pad").starts_with("SAME") || !AllAre(conv.GetInts("pads").value_or(Ints()), 0);
 }
 
 // W shift, for a layer in which every output sees all of its taps.
@@ -272,8 +273,9 @@ std::optional<Numbers> ResponseTo(const Affine& affine, const Layer& layer) {
   const bool whole = layer.node->Is("Gemm") || (layer.node->Is("Conv") && !IsPadded(*layer.node));
   if (!whole || BitWidth(layer.weight()->dtype()) < 32) return std::nullopt;
   for (int64_t channel = 0; channel < layer.inputs(); ++channel) {
-    if (std::abs(At(affine.shift, channel)) > kMaxInputOffset * std::abs(At(affine.scale, channel)))
+    if (std::abs(At(affine.shift, channel)) > kMaxInputOffset * std::abs(At(affine.scale, channel))) {
       return std::nullopt;
+    }
   }
   const std::optional<Numbers> weights = NumbersOf(layer.weight());
   if (!weights) return std::nullopt;
@@ -325,9 +327,7 @@ Outcome DropZeroBias(Node& node, Rewriter& rw) {
 
 // The matrix of which `value` is the transpose, or null.
 Value* Untransposed(const Value* value) {
-  const Node* transpose = ProducedBy(value, "Transpose");
-  const bool swaps = transpose && value->rank() == 2 && transpose->GetInts("perm").value_or(Ints{1, 0}) == Ints{1, 0};
-  return swaps ? transpose->input(0) : nullptr;
+  return value->rank() == 2 && SwapsLastAxes(value->producer()) ? value->producer()->input(0) : nullptr;
 }
 
 // A Gemm, or a MatMul that could be one. A quantized group keeps the form that its quantizer chose.
@@ -347,8 +347,7 @@ Outcome AddIntoGemm(Node& add, Rewriter& rw) {
     const Node* product = SoleReader(add.input(slot)) ? add.input(slot)->producer() : nullptr;
     if (!IsMatrixProduct(product) || product->input(2)) continue;
     if (!HaveSameShape(add.output(), product->output())) return rw.Decline("the sum may be larger than the product");
-    Attributes attributes = product->attributes();
-    std::erase_if(attributes, [](const Attribute& attribute) { return attribute.name == "beta"; });
+    const Attributes attributes = AttributesWithout(*product, {"beta"});
     Node& gemm = rw.AddNode("Gemm", {product->input(0), product->input(1), add.input(1 - slot)}, attributes, 1);
     gemm.name = product->name;
     return rw.ReplaceNode(add, gemm);
@@ -363,12 +362,10 @@ Outcome TransposeIntoGemm(Node& node, Rewriter& rw) {
     Value* source = Untransposed(node.input(slot));
     if (!source || !SoleReader(node.input(slot))) continue;
     const std::string flag = slot == 0 ? "transA" : "transB";
-    Attributes attributes = node.attributes();
-    std::erase_if(attributes, [&](const Attribute& attribute) { return attribute.name == flag; });
+    Attributes attributes = AttributesWithout(node, {flag});
     if (node.GetInt(flag).value_or(0) == 0) attributes.push_back({flag, int64_t{1}});
-    std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
-    inputs[slot] = source;
-    return rw.ReplaceNode(node, rw.AddNode("Gemm", inputs, attributes, 1), SameShape::kByConstruction);
+    Node& gemm = rw.AddNode("Gemm", InputsWith(node, slot, source), attributes, 1);
+    return rw.ReplaceNode(node, gemm, SameShape::kByConstruction);
   }
   return Outcome::kNoMatch;
 }

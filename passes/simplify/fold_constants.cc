@@ -173,8 +173,9 @@ class Folder {
       return !input || input->constant() || too_large_.contains(input->producer());
     };
     // An Identity that is still there gives a graph output its name, and the writer would put it back.
-    if (node.inputs().empty() || node.Is("Identity") || !std::ranges::all_of(node.inputs(), is_known))
+    if (node.inputs().empty() || node.Is("Identity") || !std::ranges::all_of(node.inputs(), is_known)) {
       return Outcome::kNoMatch;
+    }
     Group group(too_large_, evaluator_);
     if (!group.AddRoot(node)) return Outcome::kNoMatch;
     if (group.dequantizes()) return rw.Decline("quantized weights stay quantized");

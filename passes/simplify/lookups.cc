@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "graph/evaluate.h"
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/simplify/rules.h"
 
@@ -39,9 +40,8 @@ Outcome MultiplyTable(Node& product, Rewriter& rw) {
   }
   const auto whole = Evaluate(product, {{table->constant(), weight->constant()}});
   if (!whole) return rw.Decline("the product of all of '%s' would take too long to compute", table->name);
-  std::vector<Value*> inputs(lookup->inputs().begin(), lookup->inputs().end());
-  inputs[0] = rw.Constant(whole->front(), table->name);
-  return rw.Replace(product.output(), rw.AddCopy(*lookup, std::move(inputs)).output(), SameShape::kByConstruction);
+  Node& copy = rw.AddCopy(*lookup, InputsWith(*lookup, 0, rw.Constant(whole->front(), table->name)));
+  return rw.Replace(product.output(), copy.output(), SameShape::kByConstruction);
 }
 
 // How a LabelEncoder's attributes name an element type.

@@ -1,8 +1,8 @@
 // Moves a Pad into the convolution or pooling that reads it.
 #include <algorithm>
 #include <limits>
-#include <numeric>
 
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/simplify/rules.h"
 
@@ -11,9 +11,7 @@ namespace {
 
 // The pads of the spatial axes, all beginnings and then all ends, if the node only adds to those axes.
 std::optional<Ints> SpatialPads(const Node& pad, int rank) {
-  Ints all_axes(rank);
-  std::iota(all_axes.begin(), all_axes.end(), 0);
-  const std::optional<Ints> axes = pad.Has("axes") ? pad.GetInts("axes") : all_axes;
+  const std::optional<Ints> axes = pad.Has("axes") ? pad.GetInts("axes") : ConsecutiveAxes(rank);
   const std::optional<Ints> pads = pad.GetInts("pads");
   if (rank < 3 || !axes || !pads || pads->size() != 2 * axes->size()) return std::nullopt;
   Ints spatial(2 * (rank - 2));
@@ -43,7 +41,7 @@ bool PoolCanTake(const Node& pool, const Ints& own, const Ints& total, const Tar
   const Ints kernel = pool.GetInts("kernel_shape").value_or(Ints{});
   const Ints dilations = pool.GetInts("dilations").value_or(Ints{});
   if (pool.outputs().size() != 1 || pool.GetInt("ceil_mode").value_or(0) != 0) return false;
-  if (2 * kernel.size() != total.size() || std::ranges::count(dilations, 1) != std::ssize(dilations)) return false;
+  if (2 * kernel.size() != total.size() || !AllAre(dilations, 1)) return false;
   for (size_t i = 0; i < total.size(); ++i) {
     if (total[i] >= kernel[i % kernel.size()]) return false;  // Runtimes reject a window that is all border.
   }
@@ -51,7 +49,7 @@ bool PoolCanTake(const Node& pool, const Ints& own, const Ints& total, const Tar
   // cuDNN counts one width of border on both sides.
   const auto ends = total.begin() + std::ssize(kernel);
   if (target.includes_cuda() && !std::equal(total.begin(), ends, ends)) return false;
-  return pool.GetInt("count_include_pad") == 1 || std::ranges::count(own, 0) == std::ssize(own);
+  return pool.GetInt("count_include_pad") == 1 || AllAre(own, 0);
 }
 
 Outcome AbsorbPad(Node& node, Rewriter& rw) {
@@ -65,22 +63,20 @@ Outcome AbsorbPad(Node& node, Rewriter& rw) {
   if (!fill || !PadsWith(node, *fill, pad->input(0))) return rw.Decline("its own border is not filled as the Pad's is");
 
   const Ints own = node.GetInts("pads").value_or(Ints(total->size()));
-  const auto is_odd = [](int64_t amount) { return amount < 0 || amount > std::numeric_limits<int32_t>::max(); };
-  if (own.size() != total->size() || std::ranges::any_of(own, is_odd)) return Outcome::kNoMatch;
+  const auto is_out_of_range = [](int64_t amount) {
+    return amount < 0 || amount > std::numeric_limits<int32_t>::max();
+  };
+  if (own.size() != total->size() || std::ranges::any_of(own, is_out_of_range)) return Outcome::kNoMatch;
   std::ranges::transform(*total, own, total->begin(), std::plus());
   if (node.op().name.ends_with("Pool") && !PoolCanTake(node, own, *total, rw.target())) {
     return rw.Decline("the pooling would treat the Pad's border differently");
   }
 
-  Attributes attributes = node.attributes();
-  std::erase_if(attributes, [](const Attribute& attribute) {
-    return attribute.name == "pads" || attribute.name == "auto_pad" || attribute.name == "count_include_pad";
-  });
+  Attributes attributes = AttributesWithout(node, {"pads", "auto_pad", "count_include_pad"});
   attributes.push_back({"pads", *total});
   if (node.Is("AveragePool")) attributes.push_back({"count_include_pad", int64_t{1}});
-  std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
-  inputs[0] = pad->input(0);
-  return rw.Replace(node.output(), rw.Add(node.op().name, inputs, attributes), SameShape::kByConstruction);
+  Value* result = rw.Add(node.op().name, InputsWith(node, 0, pad->input(0)), attributes);
+  return rw.Replace(node.output(), result, SameShape::kByConstruction);
 }
 
 }  // namespace

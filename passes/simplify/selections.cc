@@ -1,11 +1,11 @@
 // Slice, Gather, Split and Concat: those that do nothing, chains of them, and siblings that are one Split.
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <ranges>
 
 #include "graph/layout.h"
 #include "graph/tensor_ops.h"
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/shape_builder.h"
 #include "passes/simplify/shape_rules.h"
@@ -31,9 +31,7 @@ std::optional<std::vector<Cut>> ConstantCuts(const Node& slice) {
   const std::optional<Ints> ends = slice.GetInts("ends");
   const std::optional<int> rank = slice.input(0)->rank();
   if (!starts || !ends || !rank) return std::nullopt;
-  Ints leading(starts->size());
-  std::iota(leading.begin(), leading.end(), 0);
-  const std::optional<Ints> axes = slice.Has("axes") ? slice.GetInts("axes") : leading;
+  const std::optional<Ints> axes = slice.Has("axes") ? slice.GetInts("axes") : ConsecutiveAxes(std::ssize(*starts));
   const std::optional<Ints> steps = slice.Has("steps") ? slice.GetInts("steps") : Ints(starts->size(), 1);
   if (!axes || !steps) return std::nullopt;
   std::vector<Cut> cuts;
@@ -165,7 +163,7 @@ Outcome SelectFromConcat(Node& node, Rewriter& rw) {
   const Node* concat = ProducedBy(node.input(0), "Concat");
   if (!concat || concat->inputs().size() > kMaxOperands) return Outcome::kNoMatch;
   for (Value* output : node.outputs()) {
-    const std::optional<Run> run = output && !output->uses().empty() ? RunOf(output) : std::nullopt;
+    const std::optional<Run> run = IsRead(output) ? RunOf(output) : std::nullopt;
     if (!run || AxisOf(*concat) != run->axis) continue;
     std::vector<Value*> parts;
     Dim position = 0;
@@ -207,9 +205,7 @@ Outcome SliceBeforeFunction(Node& node, Rewriter& rw) {
     return Outcome::kNoMatch;
   }
   for (const Node* function : std::views::reverse(functions)) {
-    std::vector<Value*> inputs(function->inputs().begin(), function->inputs().end());
-    inputs[0] = part;
-    part = rw.AddCopy(*function, std::move(inputs)).output();
+    part = rw.AddCopy(*function, InputsWith(*function, 0, part)).output();
   }
   return rw.Replace(node.output(), part);
 }
@@ -217,13 +213,12 @@ Outcome SliceBeforeFunction(Node& node, Rewriter& rw) {
 // Slices copy only what is needed. Besides, up to 1.18 the runtime frees an output that nothing reads while a later
 // value still shares its buffer, and is wrong from the second run on.
 Outcome SliceUsedParts(Node& split, Rewriter& rw) {
-  const auto is_used = [](const Value* part) { return part && !part->uses().empty(); };
-  if (std::ranges::all_of(split.outputs(), is_used)) return Outcome::kNoMatch;
+  if (std::ranges::all_of(split.outputs(), IsRead)) return Outcome::kNoMatch;
   ShapeBuilder shapes(rw);
   shapes.AddSource(*split.input(0));
   std::vector<Replacement> replacements;
   for (Value* part : split.outputs()) {
-    if (!is_used(part)) continue;
+    if (!IsRead(part)) continue;
     const std::optional<Run> run = RunOf(part);
     if (!run) return Outcome::kNoMatch;
     const std::vector<Dim> bounds = {run->start, run->start + run->count};
@@ -290,13 +285,12 @@ Outcome JoinIntoSplit(Node& node, Rewriter& rw) {
   return rw.Replace(replacements);
 }
 
-bool IsScalar(const Value* value, Dim wanted) { return value->facts().contents == std::vector{wanted}; }
-
 // Whether the elements of `value` are 0, 1, ..., count - 1.
 bool CountsTo(const Value& value, Dim count) {
   if (!value.shape() || ElementCount(*value.shape()) != count) return false;
-  if (const Node* range = ProducedBy(&value, "Range"))
-    return IsScalar(range->input(0), 0) && IsScalar(range->input(2), 1);
+  if (const Node* range = ProducedBy(&value, "Range")) {
+    return SingleInteger(range->input(0)) == Dim(0) && SingleInteger(range->input(2)) == Dim(1);
+  }
   const std::optional<Ints> numbers =
       value.constant() && count.offset() <= kMaxIndices ? ReadInts(*value.constant()) : std::nullopt;
   int64_t next = 0;
@@ -318,8 +312,9 @@ Outcome DropScatterOnGrid(Node& node, Rewriter& rw) {
     Shape line(shape.size(), 1);
     line[axis] = shape[axis];
     const View view = TraceView(component, [](const Node& inner) { return MovementOf(inner) != Movement::kNone; });
-    if (view.layout != Layout::Of(line).Expanded(shape) || !CountsTo(*view.source, shape[axis]))
+    if (view.layout != Layout::Of(line).Expanded(shape) || !CountsTo(*view.source, shape[axis])) {
       return Outcome::kNoMatch;
+    }
   }
   return rw.Replace(node.output(), node.input(2));
 }
@@ -421,11 +416,9 @@ Outcome ChangeKeepDims(Node& node, Rewriter& rw) {
     if (!reduced || keep) shape.push_back(reduced ? 1 : (*input)[axis]);
   }
   if (shape != node.output()->shape()) return Outcome::kNoMatch;
-  Attributes attributes = reduce->attributes();
-  std::erase_if(attributes, [](const Attribute& attribute) { return attribute.name == "keepdims"; });
+  Attributes attributes = AttributesWithout(*reduce, {"keepdims"});
   attributes.push_back({"keepdims", int64_t{keep}});
-  const std::vector<Value*> inputs(reduce->inputs().begin(), reduce->inputs().end());
-  return rw.Replace(node.output(), rw.Add(reduce->op().name, inputs, std::move(attributes)));
+  return rw.Replace(node.output(), rw.Add(reduce->op().name, InputsOf(*reduce), std::move(attributes)));
 }
 
 // Puts a whole tensor in the place of the runs at the end of `parts` that make it up.

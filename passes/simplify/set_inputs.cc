@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "graph/elements.h"
 #include "graph/errors.h"
 #include "graph/infer.h"
 #include "graph/tensor_ops.h"
@@ -122,8 +123,9 @@ void DeclareOutputDims(Model& model) {
     for (size_t axis = 0; axis < shape->size(); ++axis) {
       const Dim dim = (*shape)[axis];
       if (dim.is_constant()) Assign(dim.offset(), (*declared)[axis]);
-      if (dim.atom() && !dim.atom()->name.empty() && (*declared)[axis].name.empty())
+      if (dim.atom() && !dim.atom()->name.empty() && (*declared)[axis].name.empty()) {
         Assign(dim.atom()->name, (*declared)[axis]);
+      }
     }
   }
   DeclareInferredTypes(model);
@@ -149,7 +151,7 @@ std::optional<std::string> WhatStaysFixed(const Model& model) {
 
 absl::StatusOr<TensorPtr> UniformTensor(const Value& input, double number) {
   const DType dtype = input.declared->dtype;
-  if (!IsFloat(dtype) && !IsInteger(dtype) && dtype != DType::kBool) {
+  if (!IsNumeric(dtype)) {
     return Refusal("input '%s' is of type %s, which a number cannot set", input.name, Name(dtype));
   }
   const std::optional<DeclaredShape>& shape = input.declared->shape;
@@ -180,8 +182,9 @@ void SetShapes::Options::Describe(OptionTable<Options>& table) {
 }
 
 absl::Status SetShapes::Options::Check() const {
-  if (inputs.empty() && sizes.empty() && rename.empty())
+  if (inputs.empty() && sizes.empty() && rename.empty()) {
     return Refusal("give at least one of inputs, sizes and rename");
+  }
   for (const auto& [name, size] : sizes) {
     if (rename.contains(name)) return Refusal("dimension '%s' is in both sizes and rename", name);
   }

@@ -8,7 +8,6 @@
 #include "passes/dead_code.h"
 #include "passes/inline.h"
 #include "passes/registry.h"
-#include "passes/simplify/fold_affine.h"
 #include "passes/simplify/fold_constants.h"
 #include "passes/simplify/rules.h"
 #include "passes/simplify/set_inputs.h"

@@ -7,7 +7,9 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "graph/elements.h"
 #include "graph/parallel.h"
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/simplify/sharing.h"
 
@@ -26,7 +28,7 @@ bool IsFloatMatrix(const Value* value) {
 
 // Elements from along the diagonal, which is the same for a matrix and its transpose.
 std::string SampleDiagonal(const Tensor& matrix) {
-  const int64_t size = BitWidth(matrix.dtype()) / 8;
+  const int64_t size = ElementSize(matrix.dtype());
   const int64_t length = std::ranges::min(matrix.dims());
   std::string sample(kSamples * size, '\0');
   for (int64_t i = 0; i < kSamples; ++i) {
@@ -70,7 +72,7 @@ bool BandsAgree(const Tensor& a, const Tensor& b, int64_t first, int64_t count) 
 
 bool AreTransposes(const Tensor& a, const Tensor& b) {
   if (a.dims()[0] < a.dims()[1]) return AreTransposes(b, a);  // Short rows bound the band.
-  const int64_t size = BitWidth(a.dtype()) / 8;
+  const int64_t size = ElementSize(a.dtype());
   const auto bands_agree = size == 2 ? BandsAgree<uint16_t> : size == 4 ? BandsAgree<uint32_t> : BandsAgree<uint64_t>;
   const int64_t rows = a.dims()[0];
   // An odd height keeps the columns of a band from falling into the same cache sets.
@@ -88,8 +90,7 @@ std::string_view TransposingForm(const Use& use, const Rewriter& rw) {
   if (use.slot != 1 || !(node.Is("Gemm") || node.Is("MatMul"))) return "";
   // Before opset 11, a Gemm needs a bias.
   if (node.Is("Gemm") || (node.input(0)->rank() == 2 && rw.model().opset() >= 11)) return "Gemm";
-  const bool can_fuse = node.input(0)->rank() >= 2 && rw.CanEmit(kFusedMatMul, node.input(1)->dtype());
-  return can_fuse && rw.target().allows_contrib() ? kFusedMatMul : "";
+  return node.input(0)->rank() >= 2 && rw.CanEmit(kFusedMatMul, node.input(1)->dtype()) ? kFusedMatMul : "";
 }
 
 class TiedWeights {
@@ -101,21 +102,19 @@ class TiedWeights {
     }
     const Value& weight = *node.input(1);
     const Node* transpose = SolelyProducedBy(&weight, "Transpose");
-    const bool swaps = transpose && transpose->GetInts("perm").value_or(Ints{1, 0}) == Ints{1, 0};
+    const bool swaps = SwapsLastAxes(transpose);
     Value* table = swaps && tables_.contains(transpose->input(0)) ? transpose->input(0) : Candidate(weight);
     if (!table) return Outcome::kNoMatch;
-    if (std::ranges::any_of(weight.uses(), [&](const Use& use) { return TransposingForm(use, rw).empty(); })) {
+    const std::string_view op = TransposingForm({&node, 1}, rw);
+    if (op.empty() || HasUnfitReader(weight, rw)) {
       return rw.Decline("'%s' may be the transpose of '%s', but the target has no operator that reads that as fast",
                         weight.name, table->name);
     }
     if (!swaps && !Confirm(*table, weight)) return Outcome::kNoMatch;
 
-    std::vector<Value*> inputs(node.inputs().begin(), node.inputs().end());
-    inputs[1] = table;
-    Attributes attributes = node.attributes();
-    std::erase_if(attributes, [](const Attribute& attribute) { return attribute.name == "transB"; });
+    Attributes attributes = AttributesWithout(node, {"transB"});
     attributes.push_back({"transB", int64_t{node.GetInt("transB").value_or(0) == 0}});
-    Value* product = rw.Add(TransposingForm({&node, 1}, rw), inputs, attributes);
+    Value* product = rw.Add(op, InputsWith(node, 1, table), attributes);
     return rw.Replace(node.output(), product, SameShape::kByConstruction);
   }
 
@@ -143,6 +142,17 @@ class TiedWeights {
     return found == by_sample.end() || found->second->removed() ? nullptr : found->second;
   }
 
+  // Each reader asks, so the uses are searched again only once the unfit one has gone.
+  bool HasUnfitReader(const Value& weight, const Rewriter& rw) {
+    const auto [entry, is_new] = unfit_readers_.try_emplace(&weight);
+    std::optional<Use>& unfit = entry->second;
+    if (is_new || (unfit && unfit->node->input(unfit->slot) != &weight)) {
+      const auto use = std::ranges::find_if(weight.uses(), [&](Use each) { return TransposingForm(each, rw).empty(); });
+      unfit = use == weight.uses().end() ? std::nullopt : std::optional(*use);
+    }
+    return unfit.has_value();
+  }
+
   bool Confirm(const Value& table, const Value& weight) {
     const auto [verdict, is_new] = verdicts_.try_emplace({&table, &weight});
     if (is_new) verdict->second = AreTransposes(*table.constant(), *weight.constant());
@@ -152,6 +162,7 @@ class TiedWeights {
   absl::flat_hash_set<const Value*> tables_;
   absl::flat_hash_map<std::pair<DType, Ints>, Kind> kinds_;
   absl::flat_hash_map<const Value*, std::string> samples_;
+  absl::flat_hash_map<const Value*, std::optional<Use>> unfit_readers_;
   absl::flat_hash_map<std::pair<const Value*, const Value*>, bool> verdicts_;
 };
 

@@ -81,6 +81,16 @@ TEST_CASE("A sigmoid gate keeps its slope") {
   CHECK_THAT(RunPass("fuse", shifted).model, IsSameGraphAs(shifted));
 }
 
+TEST_CASE("An operand that cancels still gives its shape to the result") {
+  const std::string_view body = GENERATE("a = Mul(x, z) b = Mul(a, g) y = Div(b, z)",
+                                         "w = Mul(x, z) p = Pow(w, zero) a = Mul(x, p) y = Mul(a, g)");
+  const std::string text = absl::StrCat(R"(<ir_version: 9, opset_import: ["" : 20]>
+    f (float[1,4] x, float[N,4] z) => (float[N,4] y) <float zero = {0}> { g = Sigmoid(x) )",
+                                        body, "}");
+  CAPTURE(body);
+  CHECK_THAT(RunPass("fuse", text).model, IsSameGraphAs(text));
+}
+
 constexpr std::string_view kDeviation =
     "m = ReduceMean(x, last) d = Sub(x, m) q = Pow(d, two) v = ReduceMean(q, last) e = Add(v, eps) r = Sqrt(e) ";
 constexpr std::string_view kLayerNorm = "y = LayerNormalization<epsilon = 0.001>(x, w, b)";

@@ -3,8 +3,8 @@
 #include "absl/strings/substitute.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/matchers/catch_matchers_string.hpp"
-#include "passes/simplify/fold_affine.h"
 #include "passes/simplify/fold_constants.h"
+#include "passes/simplify/rules.h"
 #include "tests/support/run_pass.h"
 
 namespace ortopt {
