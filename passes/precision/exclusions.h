@@ -22,7 +22,8 @@ struct Exclusions {
   }
 
   bool Excludes(const Node& node) const;
-  // Notes each of exclude_nodes that names nothing, since an earlier pass may have merged the node away.
+  // Notes each of exclude_ops that is no operator, and each of exclude_nodes that names nothing, since an earlier pass
+  // may have merged the node away.
   void NoteUnmatched(const Model& model, PassReport& report) const;
 
   std::vector<std::string> exclude_ops;

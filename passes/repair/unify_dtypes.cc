@@ -193,7 +193,9 @@ class Unifier {
   bool Unify(Node& node, const Group& group) {
     const std::optional<DType> dtype = ChooseType(node, group);
     if (!dtype) {
-      report_.notes.push_back(absl::StrCat(node.Describe(), ": ", *DescribeTypeMismatch(node),
+      // Mending an earlier group may have changed the node.
+      const std::string mismatch = DescribeTypeMismatch(node).value_or("its inputs differ in type");
+      report_.notes.push_back(absl::StrCat(node.Describe(), ": ", mismatch,
                                            ", and no type that it allows holds them exactly",
                                            narrow_ ? "" : "; the option 'narrow' permits a lossy Cast"));
       return false;

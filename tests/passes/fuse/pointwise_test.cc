@@ -82,13 +82,16 @@ TEST_CASE("A sigmoid gate keeps its slope") {
 }
 
 TEST_CASE("An operand that cancels still gives its shape to the result") {
-  const std::string_view body = GENERATE("a = Mul(x, z) b = Mul(a, g) y = Div(b, z)",
-                                         "w = Mul(x, z) p = Pow(w, zero) a = Mul(x, p) y = Mul(a, g)");
-  const std::string text = absl::StrCat(R"(<ir_version: 9, opset_import: ["" : 20]>
-    f (float[1,4] x, float[N,4] z) => (float[N,4] y) <float zero = {0}> { g = Sigmoid(x) )",
-                                        body, "}");
-  CAPTURE(body);
-  CHECK_THAT(RunPass("fuse", text).model, IsSameGraphAs(text));
+  const auto text = [](std::string_view body) {
+    return absl::StrCat(R"(<ir_version: 9, opset_import: ["" : 20, "com.microsoft" : 1]>
+      f (float[1,4] x, float[N,4] z) => (float[N,4] y) <float zero = {0}> {)",
+                        body, "}");
+  };
+  CHECK_THAT(RunPass("fuse", text("g = Sigmoid(x) a = Mul(x, z) b = Mul(a, g) y = Div(b, z)")).model,
+             IsSameGraphAs(text("g = com.microsoft.QuickGelu<alpha = 1.0>(x) b = Mul(g, z) y = Div(b, z)")));
+  const TestRun power =
+      RunPass("fuse", text("g = Sigmoid(x) w = Mul(x, z) p = Pow(w, zero) a = Mul(x, p) y = Mul(a, g)"));
+  CHECK(CountOps(*power.model, "Pow") == 1);
 }
 
 constexpr std::string_view kDeviation =

@@ -78,6 +78,8 @@ TEST_CASE("Nodes are excluded by operator, or by any of their names") {
     CHECK_THAT(RunPass(absl::StrCat(R"({"pass": "int8", )", list, "}"), text).model, IsSameGraphAs(text));
   }
   CHECK_THAT(RunPass(R"({"pass": "int8", "exclude_nodes": ["tail"]})", text).notes.at(0), ContainsSubstring("'tail'"));
+  CHECK_THAT(RunPass(R"({"pass": "int8", "exclude_ops": ["Conv", "Matmul"]})", text).notes.at(0),
+             ContainsSubstring("'Matmul'"));
 }
 
 TEST_CASE("fp32 widens constants, fills and Casts, but not what an unknown operator reads") {

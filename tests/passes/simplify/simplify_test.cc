@@ -3,6 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/matchers/catch_matchers_string.hpp"
@@ -102,6 +103,16 @@ TEST_CASE("A table and its transpose are stored once") {
 
   CHECK_THAT(RunPass("simplify", TiedModel("[B,S]", 0), "onnx").model, IsSameGraphAs(TiedModel("[B,S]", 0)));
   CHECK_THAT(RunPass("simplify", TiedModel("[B,S]", 1)).model, IsSameGraphAs(TiedModel("[B,S]", 1)));
+}
+
+TEST_CASE("A transposed table stays unless all its readers can do without it") {
+  const auto run = [](std::string_view rest) {
+    return RunPass("simplify", absl::StrReplaceAll(TiedModel("[S]", 0), {{"y = MatMul(x, head)", rest}}));
+  };
+  const TestRun products = run("n = Relu(x) a = MatMul(x, head) b = MatMul(n, head) y = Mul(a, b)");
+  CHECK(products.model->graph().initializers().size() == 1);
+  const TestRun mixed = run("a = MatMul(x, head) b = MatMul(head, a) y = Relu(b)");
+  CHECK(CountOps(*mixed.model, "MatMul") == 2);
 }
 
 std::string Function(std::string_view definition, std::string_view header = R"(domain: "local")", int opset = 18) {
