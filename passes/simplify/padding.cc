@@ -46,6 +46,14 @@ bool PoolCanTake(const Node& pool, const Ints& own, const Ints& total, const Tar
     if (total[i] >= kernel[i % kernel.size()]) return false;  // Runtimes reject a window that is all border.
   }
   if (pool.Is("MaxPool")) return true;
+  // With a stride, the runtime also averages a window that is larger than the input, over other counts with a border.
+  const Ints strides = pool.GetInts("strides").value_or(Ints{});
+  const Shape& padded = *pool.input(0)->shape();
+  for (size_t i = 0; i < std::min({strides.size(), kernel.size(), padded.size() - 2}); ++i) {
+    const int64_t least = std::max(padded[i + 2].lower_bound() + own[i] + own[i + kernel.size()],
+                                   1 + total[i] + total[i + kernel.size()]);
+    if (strides[i] > 1 && least < kernel[i]) return false;
+  }
   // cuDNN counts one width of border on both sides.
   const auto ends = total.begin() + std::ssize(kernel);
   if (target.includes_cuda() && !std::equal(total.begin(), ends, ends)) return false;

@@ -195,6 +195,17 @@ TEST_CASE("A Pad goes into a reader whose own border is filled alike") {
          {"t = Pad(image, border)  y = AveragePool<kernel_shape = [1,1]>(t)"}});
 }
 
+TEST_CASE("A Pad stays before a strided average whose window may be larger than its input") {
+  Check(PaddingRules,
+        {{"u = Transpose<perm = [1,2,0]>(a3)  t = Pad<pads = [0,0,0,0,0,1]>(u)  y = AveragePool<kernel_shape = [3]>(t)",
+          "u = Transpose<perm = [1,2,0]>(a3)  y = AveragePool<kernel_shape = [3], pads = [0,1], count_include_pad = "
+          "1>(u)",
+          10},
+         {"u = Transpose<perm = [1,2,0]>(a3)  t = Pad<pads = [0,0,0,0,0,1]>(u)"
+          "y = AveragePool<kernel_shape = [3], strides = [2]>(t)",
+          "", 10}});
+}
+
 TEST_CASE("An Einsum becomes a MatMul or a Transpose") {
   Check(EinsumRules,
         {{"y = Einsum<equation = \"bij,bjk->bik\">(a3, b3)", "y = MatMul(a3, b3)"},
