@@ -47,9 +47,15 @@ def _tools(case: Case) -> dict[str, Tool]:
         "inspect": ("inspect", model),
         "diff": ("diff", model, model),
         "extract": ("extract", model, *write, "--outputs", "logits"),
-        "merge": ("merge", model, model, *write),
     }
     return {"cp": cp(case)} | {name: Tool([ORTOPT, *arguments]) for name, arguments in commands.items()}
+
+
+def _with_merge(case: Case, settings: Settings) -> dict[str, Tool]:
+    """The first of the two models that `merge` joins must lack an input."""
+    first = settings.scratch / "first.onnx"
+    subprocess.run([ORTOPT, case.model, "-o", first, "--quiet", "--passes", _steps("set-inputs")], check=True)
+    return _tools(case) | {"merge": Tool([ORTOPT, "merge", first, case.model, "-o", "result.onnx", "--quiet"])}
 
 
 def _cell(cost: Cost | None) -> str:
@@ -61,12 +67,12 @@ def run_everything(settings: Settings) -> None:
     tiny = Case(settings.scratch / "tiny")
     tiny.folder.mkdir()
     tiny.model.write_bytes(TINY.read_bytes())
-    columns = {"tiny": measure(_tools(tiny), settings, max_runs=3)}
+    columns = {"tiny": measure(_with_merge(tiny, settings), settings, max_runs=3)}
     if not settings.small:
-        columns["GPT-2"] = measure(_tools(fetch("gpt2")), settings, max_runs=1)
+        columns["GPT-2"] = measure(_with_merge(fetch("gpt2"), settings), settings, max_runs=1)
     with nodes_decoder(settings, 100_000) as case:
         # The runtime takes minutes to load so many.
-        tools = {name: tool for name, tool in _tools(case).items() if name != "--verify"}
+        tools = {name: tool for name, tool in _with_merge(case, settings).items() if name != "--verify"}
         columns["100,000 nodes"] = measure(tools, settings, max_runs=1)
     with decoder(settings, 16, width(settings, 4096)) as case:
         columns["13 GB"] = measure({name: _tools(case)[name] for name in LARGE}, settings, max_runs=1)
