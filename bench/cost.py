@@ -43,8 +43,12 @@ def _bytes(case: Case) -> str:
     return size(sum(file.stat().st_size for file in case.files()))
 
 
-def _compare(title: str, case: Case, peers: Sequence[str], settings: Settings, note: str = "") -> dict[str, Cost]:
-    tools = {"ortopt": ortopt(case), "cp": cp(case)} | {name: peer(name, case, settings) for name in peers}
+def _compare(
+    title: str, case: Case, peers: Sequence[str], settings: Settings, note: str = "", runs: int = 7
+) -> dict[str, Cost]:
+    """On a virtual machine, the first run after a peer pays for the memory that the peer gave back. Hence so many."""
+    tools = {"ortopt": ortopt(case, min_runs=runs), "cp": cp(case, runs)}
+    tools |= {name: peer(name, case, settings) for name in peers}
     costs = measure(tools, settings)
     print_table(title, COST_HEADERS, cost_rows(costs), note)
     return costs
@@ -116,7 +120,7 @@ def _compare_commands(large: Case, twin: Case, settings: Settings) -> None:
 
 
 def run_large(settings: Settings) -> Iterator[Figure]:
-    """time and memory on 1.3, 2.7 and 13 GB, beside cp (needs 27 GB of disk)"""
+    """time and memory on 0.27, 2.7 and 13 GB, beside cp (needs 27 GB of disk)"""
     hidden = width(settings, 2048)
     with decoder(settings, 13, hidden) as case, decoder(settings, 13, hidden, inline=True) as single_file:
         on = f"{_bytes(case)} of external data"
@@ -124,12 +128,14 @@ def run_large(settings: Settings) -> Iterator[Figure]:
         yield from (_time_beside_copy(on, costs), _memory(on, costs, 2))
         on, note = f"one file of {_bytes(single_file)}", _check_rescue(single_file, case, settings)
         yield _time_beside_copy(on, _compare(on, single_file, (), settings, note))
-    with decoder(settings, 16, width(settings, 1280)) as case:
-        tenth = _compare(f"{_bytes(case)} of external data", case, (), settings)
+    # Both fit in the page cache. Beyond that the disk sets the pace, for a copy too.
+    with decoder(settings, 13, width(settings, 640)) as case:
+        yield _growth(
+            "bytes", _compare(f"{_bytes(case)} of external data", case, (), settings)["ortopt"], costs["ortopt"]
+        )
     with decoder(settings, 16, 2 * hidden) as case, decoder(settings, 16, 64) as twin:
         on = f"{_bytes(case)} of external data"
-        costs = _compare(on, case, (), settings)
-        yield from (_time_beside_copy(on, costs), _growth("bytes", tenth["ortopt"], costs["ortopt"]))
+        yield _time_beside_copy(on, _compare(on, case, (), settings, runs=3))
         _compare_commands(case, twin, settings)
 
 

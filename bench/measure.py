@@ -47,8 +47,8 @@ def ortopt_command(command: str, case: Case) -> Tool:
     return Tool([ORTOPT, command, case.model], min_runs=3)
 
 
-def cp(case: Case) -> Tool:
-    return Tool(["cp", "--reflink=never", *case.files(), "."], min_runs=3)
+def cp(case: Case, min_runs: int = 3) -> Tool:
+    return Tool(["cp", "--reflink=never", *case.files(), "."], min_runs=min_runs)
 
 
 def peer(name: str, case: Case, settings: Settings) -> Tool:
