@@ -21,7 +21,7 @@ struct AttributeReference {
   friend bool operator==(const AttributeReference&, const AttributeReference&) = default;
 };
 
-struct OpaqueAttribute;  // A kind that no pass reads (types, sparse tensors); io/ defines it.
+struct OpaqueAttribute;  // A kind that no pass reads (types, sparse tensors); see opaque.h.
 
 using AttributeValue = std::variant<std::monostate, int64_t, float, std::string, TensorPtr, Graph*, Ints,
                                     std::vector<float>, std::vector<std::string>, std::vector<TensorPtr>,

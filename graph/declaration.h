@@ -26,6 +26,9 @@ struct DeclaredDim {
   std::optional<int64_t> size;  // As written, so it may be negative.
   std::string name;
   std::string denotation;
+
+  // Exporters write "?" and "-1" for any size, so two of those are not equal.
+  bool is_named() const { return !name.empty() && name != "?" && name != "-1"; }
 };
 
 // The declared type of a graph input or output, or an entry of value_info. Only a main graph's inputs are trusted.

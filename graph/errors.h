@@ -1,6 +1,8 @@
 // Statuses with formatted messages.
 #pragma once
 
+#include <string_view>
+
 #include "absl/status/status.h"
 #include "absl/strings/str_format.h"
 
@@ -16,6 +18,11 @@ absl::Status Refusal(const absl::FormatSpec<Args...>& format, const Args&... arg
 template <typename... Args>
 absl::Status Objection(const absl::FormatSpec<Args...>& format, const Args&... args) {
   return absl::FailedPreconditionError(absl::StrFormat(format, args...));
+}
+
+// Puts `context` and a colon before the message.
+inline absl::Status InContext(std::string_view context, const absl::Status& status) {
+  return {status.code(), absl::StrFormat("%s: %s", context, status.message())};
 }
 
 }  // namespace ortopt

@@ -58,7 +58,7 @@ class Tensor {
 
 using TensorPtr = std::shared_ptr<const Tensor>;
 
-struct SparseTensor;  // Carried through untouched; io/ defines it.
+struct SparseTensor;  // Carried through untouched; see opaque.h.
 
 // Tensors in memory. The number of bytes or values must fit `dims`.
 TensorPtr TensorFromBytes(DType dtype, Ints dims, std::string bytes);

@@ -259,14 +259,15 @@ TensorPtr MakeView(const TensorPtr& tensor, Ints dims, std::vector<View::Walk> w
 template <typename T, typename Operation>
 ElementKernel BinaryKernel(DType dtype, Operation operation) {
   return [=](std::span<const std::byte* const> in, std::byte* out, int64_t count) {
-    std::array<T, 1024> a;
-    std::array<T, 1024> b;
+    std::array<T, 1024> a{};
+    std::array<T, 1024> b{};
     for (int64_t done = 0; done < count; done += std::ssize(a)) {
       const size_t run = std::min(std::ssize(a), count - done);
       const int64_t offset = done * ElementSize(dtype);
       Decode<T>(dtype, in[0] + offset, {a.data(), run});
       Decode<T>(dtype, in[1] + offset, {b.data(), run});
-      for (size_t i = 0; i < run; ++i) a[i] = operation(a[i], b[i]);
+      // With a fixed count the compiler vectorizes this.
+      for (size_t i = 0; i < a.size(); ++i) a[i] = operation(a[i], b[i]);
       Encode<T>(dtype, {a.data(), run}, out + offset);
     }
   };

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "graph/errors.h"
 #include "graph/model.h"
 #include "graph/opaque.h"
 #include "io/data_files.h"
@@ -46,8 +47,5 @@ absl::StatusOr<TensorPtr> DecodeTensor(onnx::TensorProto& proto, const TensorSou
 absl::StatusOr<TensorPtr> ReplaceTensor(onnx::TensorProto& proto, const TensorPtr& given);
 absl::StatusOr<std::shared_ptr<const SparseTensor>> DecodeSparseTensor(onnx::SparseTensorProto& proto,
                                                                        const TensorSources& sources);
-
-// Puts `context` and a colon before the message.
-absl::Status InContext(std::string_view context, const absl::Status& status);
 
 }  // namespace ortopt

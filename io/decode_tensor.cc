@@ -197,10 +197,6 @@ class TensorDecoder {
 
 }  // namespace
 
-absl::Status InContext(std::string_view context, const absl::Status& status) {
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
-}
-
 absl::StatusOr<TensorPtr> DecodeTensor(onnx::TensorProto& proto, const TensorSources& sources) {
   absl::StatusOr<TensorPtr> tensor = TensorDecoder(proto, sources).Decode();
   if (!tensor.ok()) {

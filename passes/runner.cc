@@ -5,6 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "graph/errors.h"
 #include "graph/infer.h"
 #include "passes/stopwatch.h"
 
@@ -30,7 +31,7 @@ absl::Status RunStep(Model& model, const Step& step, const Target& target, bool 
   const int64_t revision = model.revision();
   PassContext context{target, result.report, runs_again};
   if (const absl::Status status = step.pass->run(model, step.options, context); !status.ok()) {
-    return absl::Status(status.code(), absl::StrCat(result.name, ": ", status.message()));
+    return InContext(result.name, status);
   }
   result.seconds = stopwatch.seconds();
   if (const absl::Status status = Timed(Validate, model, result); !status.ok()) {

@@ -52,7 +52,7 @@ class DimNames {
     if (!port.plain || !port.cached || !port.plain->shape || !port.cached->shape) return;
     for (size_t axis = 0; axis < port.plain->shape->size(); ++axis) {
       const std::string& name = (*port.plain->shape)[axis].name;
-      if (!IsNamed((*port.plain->shape)[axis]) || name != (*port.cached->shape)[axis].name) continue;
+      if (!(*port.plain->shape)[axis].is_named() || name != (*port.cached->shape)[axis].name) continue;
       names_[{name, name}] = names_[{name, ""}] = name;
       if (axis == 0) names_[{"", name}] = name;
       taken_.insert(name);
@@ -73,7 +73,6 @@ class DimNames {
   }
 
  private:
-  static bool IsNamed(const DeclaredDim& dim) { return !dim.name.empty() && dim.name != "?" && dim.name != "-1"; }
   static std::string Key(const DeclaredDim* dim) {
     return !dim ? "" : dim->size ? absl::StrCat("\n", *dim->size) : dim->name;
   }
@@ -81,8 +80,8 @@ class DimNames {
   std::string NameFor(const DeclaredDim* plain, const DeclaredDim* cached) {
     std::vector<std::string> wishes;
     for (const DeclaredDim* dim : {plain, cached}) {
-      if (dim && IsNamed(*dim)) wishes.push_back(dim->name);
-      if (dim && !IsNamed(*dim) && !(dim->size >= 0)) return "";
+      if (dim && dim->is_named()) wishes.push_back(dim->name);
+      if (dim && !dim->is_named() && !(dim->size >= 0)) return "";
     }
     if (wishes.empty()) return "";
     std::string& name = names_[{Key(plain), Key(cached)}];

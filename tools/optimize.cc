@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "graph/errors.h"
 #include "graph/infer.h"
 #include "passes/stopwatch.h"
 #include "tools/files.h"
@@ -174,7 +175,7 @@ absl::StatusOr<Report> OptimizeAndWrite(LoadedModel& source, const fs::path& out
   if (!report.ok()) {
     if (source.files.empty()) return report;
     const absl::Status& status = report.status();
-    return absl::Status(status.code(), absl::StrCat(source.files[0].path.string(), ": ", status.message()));
+    return InContext(source.files[0].path.string(), status);
   }
   ABSL_ASSIGN_OR_RETURN(std::vector<ModelFile> files, Write(source, output, "writing", options));
   DescribeResult(*source.model, options, *report);  // Writing may add an Identity to name an output.

@@ -15,8 +15,6 @@ namespace {
 // What one sweep learns can simplify earlier values, which the next may learn more from.
 constexpr int kMaxLearningSweeps = 3;
 
-bool IsRealName(std::string_view name) { return !name.empty() && name != "?" && name != "-1"; }
-
 Facts InputFacts(Model& model, const Value& input) {
   if (input.constant() || !input.declared) return input.facts();
   const Declaration& declared = *input.declared;
@@ -29,8 +27,7 @@ Facts InputFacts(Model& model, const Value& input) {
       continue;
     }
     const int axis = static_cast<int>(shape.size());
-    shape.push_back(IsRealName(dim.name) ? model.dims.Named(dim.name)
-                                         : model.dims.UnknownSize(input.id(), axis, nullptr));
+    shape.push_back(dim.is_named() ? model.dims.Named(dim.name) : model.dims.UnknownSize(input.id(), axis, nullptr));
     StateOf(model).input_symbols.insert(shape.back());
   }
   return facts;
@@ -45,7 +42,10 @@ void Restart(Model& model) {
     }
     input->SetFacts(std::move(facts));
   }
-  MarkAllStale(model.graph());
+  // No constraint bears on a Constant, and a third of an exporter's nodes are those.
+  ForEachNode(model.graph(), [](Node& node) {
+    if (!node.Is("Constant")) node.MarkStale();
+  });
 }
 
 // Returns whether it learned something.

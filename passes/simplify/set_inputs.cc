@@ -89,12 +89,13 @@ absl::Status CheckShape(const Value& input, const std::vector<SizeOrName>& wante
 // Dimensions with one name are equal, so a size given to one goes to all. Not so if they are given different things.
 DimChanges ImpliedSizes(const std::vector<std::pair<Value*, std::vector<SizeOrName>>>& shapes) {
   DimChanges implied;
-  std::set<std::string> divided = {"", "?", "-1"};
+  std::set<std::string> divided;
   for (const auto& [input, wanted] : shapes) {
     for (size_t axis = 0; input->declared->shape && axis < wanted.size(); ++axis) {
-      const std::string& name = (*input->declared->shape)[axis].name;
+      const DeclaredDim& dim = (*input->declared->shape)[axis];
+      const std::string& name = dim.name;
       const bool agrees = implied.try_emplace(name, wanted[axis]).first->second == wanted[axis];
-      if (!agrees || !std::holds_alternative<int64_t>(wanted[axis])) divided.insert(name);
+      if (!dim.is_named() || !agrees || !std::holds_alternative<int64_t>(wanted[axis])) divided.insert(name);
     }
   }
   for (const std::string& name : divided) implied.erase(name);

@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "graph/errors.h"
 #include "graph/infer.h"
 #include "passes/extract.h"
 #include "tools/cli/progress_bar.h"
@@ -242,7 +243,7 @@ absl::StatusOr<std::string> ExtractText(const Arguments& arguments) {
   ABSL_ASSIGN_OR_RETURN(LoadedModel * loaded, Keep(ReadModel(arguments.input)));
   InferModel(*loaded->model);
   if (const absl::Status status = Extract(*loaded->model, arguments.inputs, arguments.outputs); !status.ok()) {
-    return absl::Status(status.code(), absl::StrCat(arguments.input, ": ", status.message()));
+    return InContext(arguments.input, status);
   }
   ABSL_ASSIGN_OR_RETURN(const Report report,
                         OptimizeWithProgress(*loaded, {{.output = arguments.output}}, arguments.quiet));
