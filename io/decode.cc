@@ -67,6 +67,16 @@ Declaration TakeDeclaration(onnx::ValueInfoProto& proto) {
   return declared;
 }
 
+// Add(a, b, "") means Add(a, b). Runtimes refuse it, and rules rely on the operands that the signature has.
+void DropOmittedExtras(const Signature& signature, onnx::NodeProto& proto) {
+  for (int slot = proto.input_size() - 1; slot >= 0 && proto.input(slot).empty() && !signature.input(slot); --slot) {
+    proto.mutable_input()->RemoveLast();
+  }
+  for (int slot = proto.output_size() - 1; slot >= 0 && proto.output(slot).empty() && !signature.output(slot); --slot) {
+    proto.mutable_output()->RemoveLast();
+  }
+}
+
 bool HasExternalData(const onnx::GraphProto& graph) {
   const auto is_external = [](const onnx::TensorProto& tensor) { return tensor.external_data_size() > 0; };
   const auto holds_any = [&](const onnx::AttributeProto& attribute) {
@@ -271,6 +281,7 @@ class GraphDecoder {
     }
     Node& node = graph_.AddNode(graph_.sink(), op, {}, std::move(attributes), 0);
     node.name = TakeName(proto);
+    if (op.signature) DropOmittedExtras(*op.signature, proto);
     for (int slot = 0; slot < proto.input_size(); ++slot) {
       const std::string& name = proto.input(slot);
       node.SetInput(slot, FindOwn(name));

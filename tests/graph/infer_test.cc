@@ -242,7 +242,7 @@ TEST_CASE("A defect is described, and inference carries on past it") {
       {"float[2] x", "y = Concat<axis = 0>()", "input inputs is missing"},
       {"float[2] x", R"("", y = TopK(x, l1))", "output Values is missing"},
       {"int64[2] x", "y = Sqrt(x)", "input X cannot be int64"},
-      {"float[2] x", R"(y = Neg(x, x, ""))", "it cannot have 3 inputs"},
+      {"float[2] x", R"(y = Neg(x, x, ""))", "it cannot have 2 inputs"},
       {"float[2] x", "y = SplitToSequence(x, i0)", "the size of its parts is 0"},
   };
   for (const Case& test : cases) {

@@ -119,6 +119,13 @@ TEST_CASE("An initializer may be repeated with the same value") {
   CHECK(model->graph().initializers().size() == 1);
 }
 
+TEST_CASE("An omitted operand is dropped only if the operator has no place for it") {
+  const auto model = Parse(R"(g (float x) => (float y) { a, "" = Add(x, x, "") y, "" = Dropout(a, "", "", "") })");
+  const Node &add = *model->graph().sink().next(), &dropout = *add.next();
+  CHECK((add.inputs().size() == 2 && add.outputs().size() == 1));
+  CHECK((dropout.inputs().size() == 3 && dropout.outputs().size() == 2));
+}
+
 TEST_CASE("Subgraphs nest up to the limit") {
   const auto nested = [](int depth) {
     std::string body = "{ y = Neg(x) }";
