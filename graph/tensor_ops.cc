@@ -287,6 +287,7 @@ TensorPtr Combined(const TensorPtr& a, const TensorPtr& b, Operation operation) 
 
 TensorPtr Reshaped(const TensorPtr& tensor, Ints dims) {
   if (!tensor || dims == tensor->dims()) return tensor;
+  if (CountElements(dims) != tensor->num_elements()) return nullptr;
   if (tensor->strings()) return TensorFromStrings(std::move(dims), *tensor->strings());
   return BitWidth(tensor->dtype()) == 0 ? nullptr : Alias::Of(tensor, std::move(dims), 0);
 }
@@ -326,7 +327,7 @@ TensorPtr Sliced(const TensorPtr& tensor, int axis, int64_t start, int64_t count
 }
 
 TensorPtr Expanded(const TensorPtr& tensor, Ints dims) {
-  if (!tensor) return nullptr;
+  if (!tensor || BroadcastDims(tensor->dims(), dims) != dims) return nullptr;
   Ints padded = tensor->dims();
   padded.insert(padded.begin(), dims.size() - padded.size(), 1);
   const TensorPtr source = Reshaped(tensor, padded);

@@ -191,6 +191,14 @@ TEST_CASE("Packed elements move and widen") {
   CHECK(ReadInts(*Converted(Sliced(packed, 0, 1, 1), DType::kInt8)) == Ints{-4, 5, -6});
 }
 
+TEST_CASE("A shape that does not fit gives nothing") {
+  const TensorPtr tensor = Stored({2, 3});
+  CHECK(Reshaped(tensor, {7}) == nullptr);
+  CHECK(Expanded(tensor, {3}) == nullptr);
+  CHECK(Expanded(tensor, {4, 3}) == nullptr);
+  CHECK(Expanded(tensor, {1, 3}) == nullptr);
+}
+
 TEST_CASE("Conversion rounds to even, and keeps all 64 bits of an integer") {
   const TensorPtr floats = TensorFromDoubles(DType::kFloat, {4}, std::vector{2049.0, 2051.0, 1e5, -2.7});
   CHECK(ReadDoubles(*Converted(floats, DType::kFloat16)) == std::vector<double>{2048, 2052, INFINITY, -2.69921875});
