@@ -227,7 +227,7 @@ std::vector<Dim> BatchSizes(const Node& softmax) {
   const auto add_upstream = [&](const Value* value) {
     for (int step = 0; step < kMaxOperandSteps && value->producer(); ++step) {
       const Node& node = *value->producer();
-      if (MovementOf(node) == Movement::kNone && !node.op().traits.elementwise) break;
+      if (!node.understood() || (MovementOf(node) == Movement::kNone && !node.op().traits.elementwise)) break;
       value = node.input(node.input(0)->constant() && node.input(1) ? 1 : 0);
     }
     // A cache may be empty, so a sum such as past + new says nothing of its parts.

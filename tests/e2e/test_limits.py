@@ -168,6 +168,7 @@ def test_an_expression_that_grows_too_large_is_left_alone(tmp_path, step, first,
 
 
 RMS_NORM = "s = Mul(x, x) m = ReduceMean(s, one) a = Add(m, two) r = Sqrt(a) y = Div(x, r)"
+ATTENTION = 'v = Neg("") s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)'
 SCAN = f"y = Scan(x) <num_scan_inputs = {-(2**63) + 1}, body = b (float s) => (t) {{ t = Neg(s) }}>"
 
 
@@ -180,6 +181,7 @@ SCAN = f"y = Scan(x) <num_scan_inputs = {-(2**63) + 1}, body = b (float s) => (t
         (text('y = Softmax<axis = "1">(x)'), "Softmax"),
         (text("y = SplitToSequence(x, zero)", constants="int64 zero = {0}"), "SplitToSequence"),
         (text(SCAN), "Scan"),
+        (text(ATTENTION, "float[B,2,S,4] q, float[B,2,4,S] k"), "Softmax"),
         (text("t, y = Identity(x)", opset=99), "Identity"),
     ],
     ids=lambda value: value if len(value) < 20 else "",
