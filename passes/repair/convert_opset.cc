@@ -310,9 +310,10 @@ Releases WithKernel(const Node& node) {
   return is_standard ? RunsOnCpu(node, node.graph().model().opset(), Functions::kOfAnyType) : Releases::All();
 }
 
-// The releases that run the model now, and load the opset. For a named release, fit-target sees to the kernels.
+// The releases that run the model now, and load the opset. For a named release on a CPU, fit-target sees to the
+// kernels.
 Releases ReleasesToKeep(const Model& model, const Target& target, int64_t opset) {
-  if (!target.includes_cpu() || !(target.is_auto() || target.standard_only())) return {};
+  if (target.includes_cpu() && !target.is_auto() && !target.standard_only()) return {};
   Releases releases = target.runtimes().releases;
   for (const Release& release : KnownReleases()) {
     if (release.opset < std::max(opset, model.opset())) releases = releases - Releases::Before(release.minor + 1);
@@ -321,8 +322,9 @@ Releases ReleasesToKeep(const Model& model, const Target& target, int64_t opset)
   return releases;
 }
 
-// An operator can have kernels for fewer types at one opset than at another.
-absl::Status RestoreKernels(Model& model, Releases releases, PassReport& report) {
+// An operator can have kernels for fewer types at one opset than at another. CUDA falls back to the CPU's, but may have
+// its own, so for it nothing is refused.
+absl::Status RestoreKernels(Model& model, Releases releases, PassContext& context) {
   Builder builder(model);
   const auto runs = [&](const Node& node) { return (releases - WithKernel(node)).empty(); };
   for (int round = 0; round < kMaxRounds; ++round) {
@@ -331,15 +333,20 @@ absl::Status RestoreKernels(Model& model, Releases releases, PassReport& report)
     ForEachNode(model.graph(), [&](Node& node) {
       if (node.IsUsed() && !runs(node)) nodes.push_back(&node);
     });
-    if (nodes.empty()) return absl::OkStatus();
+    bool rewrote = false;
     for (Node* node : nodes) {
       if (node->removed()) continue;
-      ++report.applied[absl::StrCat("rewrite-", node->op().type)];
-      if (ComputeInWiderType(*node, builder, runs) || SpellOut(*node, builder).ok()) continue;
+      if (ComputeInWiderType(*node, builder, runs) || SpellOut(*node, builder).ok()) {
+        ++context.report.applied[absl::StrCat("rewrite-", node->op().type)];
+        rewrote = true;
+        continue;
+      }
+      if (!context.target.includes_cpu()) continue;
       return Unsupported("at opset ", model.opset(), ", ", (releases - WithKernel(*node)).ToString(),
                          " would have no CPU kernel for ", node->Describe(), " (", TypesOf(*node),
                          "). Choose another opset or target, or name the provider that runs it");
     }
+    if (!rewrote) return absl::OkStatus();
   }
   return absl::InternalError("spelling out the nodes without kernels does not settle");
 }
@@ -396,7 +403,7 @@ absl::Status ConvertOpset::Run(Model& model, const Options& options, PassContext
   ABSL_RETURN_IF_ERROR(Converter(model, goal, context.report).Run());
   RemoveDeadCode(model);
   InferModel(model);
-  ABSL_RETURN_IF_ERROR(RestoreKernels(model, releases, context.report));
+  ABSL_RETURN_IF_ERROR(RestoreKernels(model, releases, context));
   context.report.notes.push_back(absl::StrCat("moved from opset ", source, " to ", goal));
   return absl::OkStatus();
 }

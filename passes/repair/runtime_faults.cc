@@ -111,6 +111,16 @@ Outcome HideTranspose(Node& matmul, Rewriter& rw) {
   return outcome;
 }
 
+// They do the same to x * Sigmoid(x) of doubles.
+Outcome HideSigmoid(Node& product, Rewriter& rw) {
+  if (product.output()->dtype() != DType::kDouble || !rw.target().includes_cpu()) return Outcome::kNoMatch;
+  for (int slot = 0; slot < 2; ++slot) {
+    if (!SolelyProducedBy(product.input(slot), "Sigmoid")) continue;
+    return rw.ReplaceInput(product, slot, rw.Add("Sum", {product.input(slot)}), SameShape::kByConstruction);
+  }
+  return Outcome::kNoMatch;
+}
+
 // The Gather of `Unsqueeze(Gather(Shape(x), axis))`, which in a Reshape's target the runtime turns into a 0.
 const Node* GatherOfSize(const Value* piece, int64_t axis) {
   const Node* unsqueeze = ProducedBy(piece, "Unsqueeze");
@@ -260,6 +270,7 @@ void AvoidRuntimeFaults(Model& model, PassContext& context) {
       {"enlarging-prelu", {"PRelu"}, SpellOutEnlargingPRelu},
       {"shield-captured-cast", {"Cast"}, ShieldCapturedCast},
       {"hide-transpose", {"MatMul"}, HideTranspose},
+      {"hide-sigmoid", {"Mul"}, HideSigmoid},
       {"compute-copied-size", {"Reshape"}, ComputeCopiedSize},
       {"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast},
   };

@@ -25,6 +25,12 @@ CASES = {
         {"x": normal(2, 2, 3, dtype=np.float64)},
         None,
     ),
+    "a SiLU of doubles": (
+        13,
+        "(double[N] x) => (double[N] y) { s = Sigmoid(x) n = Neg(s) m = Neg(n) y = Mul(x, m) }",
+        {"x": normal(3, dtype=np.float64)},
+        None,
+    ),
     "an empty batch beside one computed size": (
         15,
         """(float[A,4,B] x, int64[1] n) => (float[A,4,?] y) <int64[1] zero = {0}, int64[1] one = {1}> {

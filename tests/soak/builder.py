@@ -77,6 +77,16 @@ def has_moderate_numbers(array: np.ndarray) -> bool:
     return bool(np.all((np.abs(array) <= MAX_MAGNITUDE) | (array < -9000)))
 
 
+def breaks_concat(node: onnx.NodeProto, operands: Sequence[Any]) -> bool:
+    """The runtime lets an empty operand have any shape, which ONNX does not."""
+    if node.op_type not in ("Concat", "ConcatFromSequence") or not operands:
+        return False
+    attributes = {attribute.name: attribute.i for attribute in node.attribute}
+    shapes = [part.shape for part in (operands if node.op_type == "Concat" else operands[0])]
+    free = None if attributes.get("new_axis") else attributes["axis"] % max(len(shapes[0]), 1)
+    return len({tuple(n for axis, n in enumerate(shape) if axis != free) for shape in shapes}) > 1
+
+
 def names_read(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs capture."""
     names = [name for name in node.input if name]
@@ -241,6 +251,8 @@ class Builder:
         except Exception as error:
             raise RejectedError from error
         self.keep_feeds(lambda feed: self._run(session, read, outputs, feed))
+        if node.op_type.startswith("Concat"):
+            self.keep_feeds(lambda feed: not breaks_concat(node, [value.arrays[feed] for value in read]))
         self.nodes += nodes
         moves = node.op_type in EXACT_OPERATORS and all(value.exact for value in read)
         for value in outputs:

@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 from models.synthetic import write_decoder
 from tests.e2e.attention_blocks import MASKS, ROTATIONS, SCALES, Block
 from tests.e2e.harness import GPT2_TINY, normal
-from tests.soak.builder import Case, Feed, declare, has_moderate_numbers, open_bytes
+from tests.soak.builder import Case, Feed, breaks_concat, declare, has_moderate_numbers, open_bytes
 from tests.soak.shapes import with_all_values_as_outputs
 
 SIBLINGS = (
@@ -154,11 +154,8 @@ def _edit(rng: random.Random, graph: onnx.GraphProto) -> None:
 
 def _is_defined(graph: onnx.GraphProto, values: Feed) -> bool:
     for node in graph.node:
-        # The runtime lets an empty operand of a Concat have any shape, which ONNX does not.
-        if node.op_type == "Concat":
-            shapes = [np.delete(values[name].shape, node.attribute[0].i) for name in node.input if name in values]
-            if any(not np.array_equal(shape, shapes[0]) for shape in shapes):
-                return False
+        if breaks_concat(node, [values[name] for name in node.input if name in values]):
+            return False
         # An attention row whose keys are all masked may have any finite value.
         if node.op_type == "Softmax" and node.input[0] in values:
             axis = next((attribute.i for attribute in node.attribute), -1)

@@ -280,7 +280,12 @@ def attention(g: Builder) -> Value:
             target = join(g, batch, heads, size(g, k, 2), width)
             k, v = (g.op("Reshape", g.op("Expand", g.op("Unsqueeze", y, axes=[axis]), repeats), target) for y in (k, v))
         scale, early = g.usually(width**-0.5, 0.3, -0.5), g.chance(0.4)
-        scores = g.op("MatMul", product(g, q, scale) if early else q, g.op("Transpose", k, perm=[0, 1, 3, 2]))
+        q = product(g, q, scale) if early else q
+        if g.opset >= 12 and g.chance(0.15):
+            g.keep_feeds(lambda feed: q.arrays[feed].size)
+            scores = g.op("Einsum", q, k, equation=g.usually("bhqd,bhkd->bhqk", "bhqd,bhkd->bhkq"))
+        else:
+            scores = g.op("MatMul", q, g.op("Transpose", k, perm=[0, 1, 3, 2]))
         scores = scores if early else g.op("Div", scores, 1 / scale)
         weights = g.op("Softmax", _mask(g, scores, positions, bool(caches)), axis=g.usually(-1, 3, 2, None))
         y = g.op("Transpose", g.op("MatMul", weights, v), perm=g.usually([0, 2, 1, 3], [0, 1, 2, 3], [0, 2, 3, 1]))

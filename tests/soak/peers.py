@@ -16,7 +16,7 @@ from tests.soak.run import Setup, Worker
 
 PYTHON = ROOT / ".venv-bench" / "bin" / "python"
 TIMEOUT_SECONDS = 60
-OUTCOMES = (RIGHT, "wrong result", "failure", "error", "crash or hang")
+OUTCOMES = (RIGHT, "wrong result", "failure", "input dropped", "error", "crash or hang")
 
 # Answers each line of paths on a copy of its standard output, to which the peers print as they like.
 SERVER = """
@@ -35,7 +35,7 @@ for line in sys.stdin:
 
 
 class Peer:
-    """An optimizer in a process that stays warm, and starts again after a crash."""
+    """An optimizer in a process that stays warm, and starts again after an error."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -51,10 +51,10 @@ class Peer:
         assert self._child.stdin and self._child.stdout
         print(json.dumps([str(source), str(result)]), file=self._child.stdin, flush=True)
         ready, _, _ = select.select([self._child.stdout], [], [], TIMEOUT_SECONDS)
-        if ready and (answer := self._child.stdout.readline().strip()):
-            return answer
-        self.close()
-        return "crash or hang"
+        answer = self._child.stdout.readline().strip() if ready else ""
+        if answer != "done":
+            self.close()  # An exception can leave it in a state that spoils the next models.
+        return answer or "crash or hang"
 
     def close(self) -> None:
         if self._child:
@@ -70,6 +70,8 @@ def _outcome(peer: Peer, source: Source, runtime: Runtime) -> str:
     try:
         source.judge(result, runtime)
     except VerdictError as error:
+        if "Invalid input name" in error.verdict.detail:
+            return "input dropped"
         return next(outcome for outcome in OUTCOMES if error.verdict.kind.startswith(outcome))
     return RIGHT
 
