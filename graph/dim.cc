@@ -126,18 +126,34 @@ std::optional<int64_t> ExactQuotient(int64_t a, int64_t b) {
   return a / b;
 }
 
+std::optional<DimTerm> TermQuotient(const DimTerm& a, const DimTerm& b) {
+  const std::optional<int64_t> coefficient = ExactQuotient(a.coefficient, b.coefficient);
+  if (!coefficient || !std::ranges::includes(a.factors, b.factors, AtomBefore)) return std::nullopt;
+  DimTerm quotient{*coefficient, {}};
+  std::ranges::set_difference(a.factors, b.factors, std::back_inserter(quotient.factors), AtomBefore);
+  return quotient;
+}
+
+// Long division would intern every remainder on the way.
+std::optional<Dim> DivideByTerm(State& pool, Dim a, const DimTerm& divisor) {
+  Terms terms = AllTerms(a);
+  for (DimTerm& term : terms) {
+    std::optional<DimTerm> quotient = TermQuotient(term, divisor);
+    if (!quotient) return std::nullopt;
+    term = *std::move(quotient);
+  }
+  return Normalize(pool, std::move(terms));
+}
+
 std::optional<Dim> LongDivision(State& pool, Dim a, Dim b) {
-  const DimTerm divisor = AllTerms(b).front();
+  const Terms divisor = AllTerms(b);
+  if (divisor.size() == 1) return DivideByTerm(pool, a, divisor.front());
   std::optional<Dim> quotient = 0;
   std::optional<Dim> remainder = a;
   for (int step = 0; step <= kMaxTerms && quotient && remainder; ++step) {
     if (*remainder == 0) return quotient;
-    const DimTerm leading = AllTerms(*remainder).front();
-    const std::optional<int64_t> coefficient = ExactQuotient(leading.coefficient, divisor.coefficient);
-    if (!coefficient || !std::ranges::includes(leading.factors, divisor.factors, AtomBefore)) break;
-    DimTerm term{*coefficient, {}};
-    std::ranges::set_difference(leading.factors, divisor.factors, std::back_inserter(term.factors), AtomBefore);
-    const std::optional<Dim> part = Normalize(pool, {std::move(term)});
+    const std::optional<DimTerm> term = TermQuotient(AllTerms(*remainder).front(), divisor.front());
+    const std::optional<Dim> part = term ? Normalize(pool, {*term}) : std::nullopt;
     const std::optional<Dim> product = part ? TryMultiply(*part, b) : std::nullopt;
     if (!product) break;
     quotient = TryAdd(*quotient, *part);
