@@ -39,7 +39,8 @@ void Fuzz(std::string_view bytes) {
   const absl::StatusOr<TensorPtr> written = SerializeModel(model);
   Require(written.status(), "the result can be saved");
   const absl::StatusOr<std::string> result = ReadBytes(**written);
-  if (absl::IsDataLoss(result.status())) return;  // A damaged number in a weight shows only now.
+  // A weight that is damaged, or cannot be quantized, is refused only now.
+  if (absl::IsDataLoss(result.status()) || absl::IsInvalidArgument(result.status())) return;
   Require(result.status(), "the result's weights can be computed");
   Require(ReadModelBytes(ByteTensor(*result)).status(), "the result can be read");
 }
