@@ -1,6 +1,7 @@
 """ONNX's backend tests give their expected outputs after the default pipeline, if the runtime gave them before."""
 
 import copy
+import dataclasses
 import json
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from harness import NEWEST, RunError, ortopt
 from tests.e2e.backend_cases import backend_cases
 
 # This one is fused into the operator that it spells out. The runtime's kernel for that rounds each step to float16, and
-# misses the operator's own test too.
+# misses the operator's own test too, by two units in the last place.
 FUSED_INTO = {"test_attention_4d_causal_fp16_expanded.onnx": "test_attention_4d_causal_fp16.onnx"}
 
 
@@ -83,12 +84,12 @@ def complaint(path, feed, case, optimize):
 def test_backend_models_keep_their_expected_outputs(tmp_path, prepare):
     sources, results = tmp_path / "sources", tmp_path / "results"
     sources.mkdir()
-    runnable, misses = {}, {}
+    runnable, misses = {}, set()
     for case in backend_cases() + backend_cases("model"):
         (model, feed), path = prepare(case), sources / f"{case.name}.onnx"
         onnx.save(model, path)
-        if text := complaint(path, feed, case, optimize=False):
-            misses[path.name] = text
+        if complaint(path, feed, case, optimize=False):
+            misses.add(path.name)
             path.unlink()
         else:
             runnable[path.name] = feed, case
@@ -99,8 +100,8 @@ def test_backend_models_keep_their_expected_outputs(tmp_path, prepare):
     for name, (feed, case) in runnable.items():
         for optimize in (False, True):
             text = complaint(results / name, feed, case, optimize)
-            if name in FUSED_INTO and text == misses.get(FUSED_INTO[name]):
-                continue
+            if text and FUSED_INTO.get(name) in misses:
+                text = complaint(results / name, feed, dataclasses.replace(case, rtol=2 * np.finfo("e").eps), optimize)
             if text and not (optimize and complaint(sources / name, feed, case, optimize)):
                 wrong.append(f"{name}, optimizations {'on' if optimize else 'off'}: {text[:300]}")
     print(f"{len(runnable)} of {len(backend_cases() + backend_cases('model'))} models run")
