@@ -353,7 +353,12 @@ absl::Status RestoreKernels(Model& model, Releases releases, PassContext& contex
 
 // A function stays one if its operators are the same at both opsets. Returns whether they all are.
 bool RelabelFunctions(Model& model, int64_t opset) {
+  // Which operators run on doubles depends on the opset too, and a body's types show only once it is inlined.
   bool same = true;
+  ForEachNode(model.graph(), [&](const Node& node) {
+    const auto is_double = [](const Value* input) { return input && input->dtype() == DType::kDouble; };
+    same &= model.functions.empty() || node.op().signature || std::ranges::none_of(node.inputs(), is_double);
+  });
   for (const Function& function : model.functions) {
     const auto import = std::ranges::find_if(
         function.opsets, [](const OpsetImport& each) { return CanonicalDomain(each.domain).empty(); });

@@ -102,10 +102,21 @@ bool WouldFuseWithoutKernel(const Value* operand, const Target& target) {
          Includes(target, Releases::All() - HasCpuKernel(fused, DType::kDouble));
 }
 
+// Several releases crash on fusing a float16 Transpose of batch axes, which fp16 can leave.
+bool WouldCrashOnFusing(const Value* operand, const Target& target) {
+  const Node* transpose = operand->dtype() == DType::kFloat16 ? ProducedBy(operand, "Transpose") : nullptr;
+  const Ints perm = transpose ? transpose->GetInts("perm").value_or(Ints()) : Ints();
+  return target.includes_cpu() && perm.size() >= 3 && perm.back() == std::ssize(perm) - 1 && perm.end()[-2] == 0;
+}
+
+bool NeedsHiding(const Value* operand, const Target& target) {
+  return WouldFuseWithoutKernel(operand, target) || WouldCrashOnFusing(operand, target);
+}
+
 Outcome HideTranspose(Node& matmul, Rewriter& rw) {
   Outcome outcome = Outcome::kNoMatch;
   for (int slot = 0; slot < 2; ++slot) {
-    if (!WouldFuseWithoutKernel(matmul.input(slot), rw.target())) continue;
+    if (!NeedsHiding(matmul.input(slot), rw.target())) continue;
     outcome = rw.ReplaceInput(matmul, slot, rw.Add("Sum", {matmul.input(slot)}), SameShape::kByConstruction);
   }
   return outcome;
@@ -161,7 +172,8 @@ Outcome ComputeCopiedSize(Node& reshape, Rewriter& rw) {
   Values parts = InputsOf(*concat);
   const Node* gather = GatherOfSize(parts[copied->piece], copied->axis);
   shapes.AddSource(*data);
-  Value* size = copied->axis < data->rank() ? shapes.List({{(*data->shape())[copied->axis]}}) : nullptr;
+  // A Gather may measure another tensor than the one that is reshaped.
+  Value* size = !gather && copied->axis < data->rank() ? shapes.List({{(*data->shape())[copied->axis]}}) : nullptr;
   if (!size || size->constant() || GatherOfSize(size, copied->axis)) {
     size = rw.Add("Gather", {gather ? gather->input(0) : rw.Add("Shape", {data}), rw.IntList({copied->axis})});
   }
@@ -201,15 +213,16 @@ struct Captured {
   absl::flat_hash_set<const Value*> values;
 };
 
-// That crashes where a subgraph reads the result, and from opset 21 on gives a pair of int8 that does not load. With
-// the DequantizeLinear last, it has nothing to add.
+// That crashes where a subgraph reads the result, and gives a pair of int8 that does not load from opset 21 on, or
+// without a zero point. With the DequantizeLinear last, it has nothing to add.
 Outcome DequantizeLast(Node& move, Rewriter& rw) {
   const Node* dequantize = ProducedBy(move.input(0), "DequantizeLinear");
   const std::optional<double> scale = dequantize ? SingleNumber(dequantize->input(1)) : std::nullopt;
   if (!scale || !PassesQuantizationOn(move) || (move.Is("MaxPool") && *scale <= 0)) return Outcome::kNoMatch;
   if (&dequantize->graph() != &move.graph() || dequantize->GetInt("block_size") > 0) return Outcome::kNoMatch;
   const auto quantizes = [](const Use& use) { return use.node->Is("QuantizeLinear"); };
-  const bool mistyped = dequantize->input(0)->dtype() == DType::kInt8 && rw.model().opset() >= 21 &&
+  const bool mistyped = dequantize->input(0)->dtype() == DType::kInt8 &&
+                        (rw.model().opset() >= 21 || !dequantize->input(2)) &&
                         !std::ranges::all_of(move.output()->uses(), quantizes);
   if (!mistyped && !rw.Shared<Captured>().values.contains(move.output())) return Outcome::kNoMatch;
   Values moved = InputsOf(move);
@@ -258,8 +271,7 @@ Outcome ReadSpareOutputs(Node& node, Rewriter& rw) {
 }  // namespace
 
 bool HidesTranspose(const Node& sum, const Target& target) {
-  return WouldFuseWithoutKernel(sum.input(0), target) &&
-         std::ranges::any_of(sum.output()->uses(), IsMatMul, &Use::node);
+  return NeedsHiding(sum.input(0), target) && std::ranges::any_of(sum.output()->uses(), IsMatMul, &Use::node);
 }
 
 void AvoidRuntimeFaults(Model& model, PassContext& context) {

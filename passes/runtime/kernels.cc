@@ -87,6 +87,10 @@ constexpr auto kMisexpandedInHalf =
     std::to_array<std::string_view>({"LayerNormalization", "LogSoftmax", "ReduceL1", "ReduceL2", "ReduceLogSum",
                                      "ReduceLogSumExp", "ReduceSumSquare", "Softmax"});
 
+// Activations that have kernels only for float, and whose bodies the runtime fails to expand from opset 19 on.
+constexpr auto kExpandedUpTo18 = std::to_array<std::string_view>(
+    {"Elu", "HardSigmoid", "LeakyRelu", "Mish", "PRelu", "Selu", "Softplus", "Softsign", "ThresholdedRelu"});
+
 struct Place {
   bool is_output = false;
   int slot = 0;
@@ -148,6 +152,10 @@ Releases MatchFunction(std::string_view op, int64_t opset, DType dtype, Function
   const Releases expanding = MatchKernels(op, opset, first_input, true);
   // The runtime expands Swish only at opset 24 itself, and SwiGLU's body holds a Swish.
   if (expanding.empty() || ((op == "Swish" || op == "SwiGLU") && opset > 24)) return {};
+  if (dtype != kUnknown && !kFloatAndHalf.Contains(dtype) && std::ranges::count(kExpandedUpTo18, op) > 0) {
+    const bool has_body = opset == 18 || op == "LeakyRelu" || op == "PRelu";
+    if (opset > 18 || !has_body) return {};
+  }
   const auto* inner = std::ranges::find(kFunctionCores, op, &FunctionCore::function);
   if (inner != kFunctionCores.end()) return expanding & MatchKernelsOrCasts(inner->op, opset, first_input, true);
   return functions == Functions::kOfAnyType || kFloatAndHalf.Contains(dtype) ? expanding : Releases();

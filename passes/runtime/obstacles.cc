@@ -204,6 +204,13 @@ void CheckDft(const Node& node, Findings& found) {
   }
 }
 
+void CheckScatter(const Node& node, Findings& found) {
+  const std::string_view reduction = node.GetString("reduction");
+  if (node.input(0)->dtype() == DType::kFloat16 && !reduction.empty() && reduction != "none") {
+    found.Add(kUnproved, kAll, absl::StrCat("may reject a reduction of float16 in ", node.op().type));
+  }
+}
+
 using Check = void (*)(const Node&, Findings&);
 
 Check CheckFor(const Op& op) {
@@ -215,6 +222,8 @@ Check CheckFor(const Op& op) {
       {"RNN", CheckRecurrence},
       {"LayerNormalization", CheckNorm},
       {"RMSNormalization", CheckRmsNormalization},
+      {"ScatterElements", CheckScatter},
+      {"ScatterND", CheckScatter},
       {"SimplifiedLayerNormalization", CheckNorm},
       {"com.microsoft.Attention", CheckPackedAttention},
       {"com.microsoft.BiasGelu", CheckGeluWithBias},

@@ -38,6 +38,14 @@ CASES = {
         {"x": normal(0, 4, 3), "n": np.array([3])},
         None,
     ),
+    "a size of another tensor beside a computed one": (
+        13,
+        """(float[A,B] x, float[C,6] w, int64[1] n) => (float[A,?,6] y)
+            <int64 i = {0}, int64[1] zero = {0}, int64[1] six = {6}> { s = Shape(x) a = Gather(s, i)
+            u = Unsqueeze(a, zero) t = Concat<axis = 0>(u, n, six) y = Reshape(w, t) }""",
+        {"x": normal(3, 2), "w": normal(12, 6), "n": np.array([4])},
+        ["fuse"],
+    ),
     "int8 codes that are reshaped": (
         21,
         """(int8[2,4] x) => (float[8] y) <float s = {0.5}, int8 z = {3}, int64[1] one = {1}> {
@@ -89,6 +97,12 @@ CASES = {
         {"x": np.array([-1, -0.05, 0, 3])},
         [{"pass": "convert-opset", "opset": 11}],
     ),
+    "a function that is no longer expanded": (
+        18,
+        "(double[2] x) => (double[2] y) { y = LeakyRelu(x) }",
+        {"x": np.array([-1.0, 3])},
+        [{"pass": "convert-opset", "opset": 19}],
+    ),
 }
 
 
@@ -99,3 +113,10 @@ def test_the_result_avoids_the_fault(tmp_path, name):
     result = optimize(source, passes=passes)
     assert_same_outputs(source, result, [feed] * 2, [NEWEST] if opset > 19 else RUNTIMES)
     assert optimize(result, passes=passes).read_bytes() == result.read_bytes()
+
+
+def test_fp16_leaves_no_transpose_that_crashes_the_optimizer(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 17]> g (float[N,4,6] x) => (float[4,N,2] y) {
+        s = LayerNormalization(x, g, g) t = Transpose<perm = [1, 0, 2]>(s) m = MatMul(t, w) y = Sin(m) }"""
+    source = save_model(tmp_path, text, {"w": normal(6, 2) / 4, "g": normal(6) / 2})
+    assert_same_outputs(source, optimize(source, "--pipeline", "fp16"), rtol=1e-2, atol=1e-2)
