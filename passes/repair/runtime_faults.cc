@@ -132,6 +132,14 @@ Outcome HideSigmoid(Node& product, Rewriter& rw) {
   return Outcome::kNoMatch;
 }
 
+// Its fusion of a Relu into a Clip fails for doubles and integers.
+Outcome KeepReluFromClip(Node& clip, Rewriter& rw) {
+  const Node* relu = ProducedBy(clip.input(0), "Relu");
+  const DType dtype = clip.input(0)->dtype();
+  if (!relu || !clip.input(1) || !(dtype == DType::kDouble || IsInteger(dtype))) return Outcome::kNoMatch;
+  return rw.ReplaceInput(clip, 0, rw.Add("Max", {relu->input(0), rw.Scalar(dtype, 0)}), SameShape::kByConstruction);
+}
+
 // The Gather of `Unsqueeze(Gather(Shape(x), axis))`, which in a Reshape's target the runtime turns into a 0.
 const Node* GatherOfSize(const Value* piece, int64_t axis) {
   const Node* unsqueeze = ProducedBy(piece, "Unsqueeze");
@@ -283,6 +291,7 @@ void AvoidRuntimeFaults(Model& model, PassContext& context) {
       {"shield-captured-cast", {"Cast"}, ShieldCapturedCast},
       {"hide-transpose", {"MatMul"}, HideTranspose},
       {"hide-sigmoid", {"Mul"}, HideSigmoid},
+      {"relu-as-max", {"Clip"}, KeepReluFromClip},
       {"compute-copied-size", {"Reshape"}, ComputeCopiedSize},
       {"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast},
   };

@@ -87,9 +87,9 @@ constexpr auto kMisexpandedInHalf =
     std::to_array<std::string_view>({"LayerNormalization", "LogSoftmax", "ReduceL1", "ReduceL2", "ReduceLogSum",
                                      "ReduceLogSumExp", "ReduceSumSquare", "Softmax"});
 
-// Activations that have kernels only for float, and whose bodies the runtime fails to expand from opset 19 on.
+// Activations that have kernels for few types, and whose bodies the runtime fails to expand from opset 19 on.
 constexpr auto kExpandedUpTo18 = std::to_array<std::string_view>(
-    {"Elu", "HardSigmoid", "LeakyRelu", "Mish", "PRelu", "Selu", "Softplus", "Softsign", "ThresholdedRelu"});
+    {"Elu", "HardSigmoid", "LeakyRelu", "Mish", "PRelu", "Relu", "Selu", "Softplus", "Softsign", "ThresholdedRelu"});
 
 struct Place {
   bool is_output = false;

@@ -31,6 +31,19 @@ CASES = {
         {"x": normal(3, dtype=np.float64)},
         None,
     ),
+    "a Relu before a Clip of doubles": (
+        25,
+        """(double[2] x) => (double[2] y) <double low = {1}, double high = {0.5}> {
+            r = Relu(x) m = Max(r, r) y = Clip(m, low, high) }""",
+        {"x": np.array([-1.0, 3])},
+        None,
+    ),
+    "a Relu of int64 that is no longer expanded": (
+        18,
+        "(int64[2] x) => (int64[2] y) { y = Relu(x) }",
+        {"x": np.array([-1, 3])},
+        [{"pass": "convert-opset", "opset": 19}],
+    ),
     "an empty batch beside one computed size": (
         15,
         """(float[A,4,B] x, int64[1] n) => (float[A,4,?] y) <int64[1] zero = {0}, int64[1] one = {1}> {
