@@ -61,10 +61,10 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix="bench-", dir=arguments.scratch.resolve()) as scratch:
             figures += SUITES[name](Settings(Path(scratch), arguments.small, arguments.limit, arguments.cases)) or ()
         progress(f"{name} took {time.perf_counter() - start:.0f} s")
+        if figures and not arguments.small:
+            write_page(figures, machine)
     if figures:
         print_table("Goals", HEADERS, [figure.cells() for figure in figures])
-    if figures and not arguments.small:
-        write_page(figures, machine)
 
 
 if __name__ == "__main__":
