@@ -10,6 +10,7 @@
 #include "graph/infer.h"
 #include "graph/tensor_ops.h"
 #include "passes/dead_code.h"
+#include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/rewriter.h"
 #include "passes/runtime/kernels.h"
@@ -22,8 +23,6 @@ using Values = std::vector<Value*>;
 
 // A scale that is an input can be declared with any size.
 constexpr int64_t kMaxZeros = 1 << 24;
-
-Values InputsOf(const Node& node) { return {node.inputs().begin(), node.inputs().end()}; }
 
 bool Includes(const Target& target, Releases releases) { return !(target.runtimes().releases & releases).empty(); }
 
@@ -51,8 +50,9 @@ Outcome AddZeroBias(Node& norm, Rewriter& rw) {
   const Value& scale = *norm.input(1);
   const std::optional<Ints> dims = scale.shape() ? ConstantInts(*scale.shape()) : std::nullopt;
   if (norm.input(2) || !Includes(rw.target(), Releases::Before(20))) return Outcome::kNoMatch;
-  if (!dims || !IsFloat(scale.dtype()) || CountElements(*dims).value_or(INT64_MAX) > kMaxZeros)
+  if (!dims || !IsFloat(scale.dtype()) || CountElements(*dims).value_or(INT64_MAX) > kMaxZeros) {
     return Outcome::kNoMatch;
+  }
   norm.SetInput(2, rw.Constant(Expanded(TensorFromDoubles(scale.dtype(), {}, {{0.0}}), *dims)));
   return Outcome::kRewritten;
 }
@@ -138,6 +138,27 @@ Outcome KeepReluFromClip(Node& clip, Rewriter& rw) {
   const DType dtype = clip.input(0)->dtype();
   if (!relu || !clip.input(1) || !(dtype == DType::kDouble || IsInteger(dtype))) return Outcome::kNoMatch;
   return rw.ReplaceInput(clip, 0, rw.Add("Max", {relu->input(0), rw.Scalar(dtype, 0)}), SameShape::kByConstruction);
+}
+
+// Up to 1.19, a Min or Max of float16 writes past the end of its result if it broadcasts along only some axes.
+Outcome WidenBroadcastingExtreme(Node& node, Rewriter& rw) {
+  Value* result = node.output();
+  const auto is_plain = [&](const Value* input) {
+    return HaveSameShape(input, result) || (input->shape() && ElementCount(*input->shape()) == 1);
+  };
+  if (result->dtype() != DType::kFloat16 || node.inputs().size() < 2 || std::ranges::all_of(node.inputs(), is_plain) ||
+      !rw.target().includes_cpu() || !Includes(rw.target(), Releases::Before(20))) {
+    return Outcome::kNoMatch;
+  }
+  const bool has_scalar = std::ranges::any_of(node.inputs(), [](const Value* input) { return input->rank() == 0; });
+  if (has_scalar && node.inputs().size() == 2) return Outcome::kNoMatch;
+  Values inputs = InputsOf(node);
+  for (Value*& input : inputs) {
+    input = input->constant() ? rw.Constant(Converted(input->constant(), DType::kFloat))
+                              : AddCast(input, DType::kFloat, rw);
+  }
+  Value* wide = rw.AddCopy(node, std::move(inputs)).output();
+  return rw.Replace(result, AddCast(wide, DType::kFloat16, rw), SameShape::kByConstruction);
 }
 
 // The Gather of `Unsqueeze(Gather(Shape(x), axis))`, which in a Reshape's target the runtime turns into a 0.
@@ -292,6 +313,7 @@ void AvoidRuntimeFaults(Model& model, PassContext& context) {
       {"hide-transpose", {"MatMul"}, HideTranspose},
       {"hide-sigmoid", {"Mul"}, HideSigmoid},
       {"relu-as-max", {"Clip"}, KeepReluFromClip},
+      {"widen-extreme", {"Min", "Max"}, WidenBroadcastingExtreme},
       {"compute-copied-size", {"Reshape"}, ComputeCopiedSize},
       {"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast},
   };

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import NEWEST, RUNTIMES, assert_same_outputs, normal, optimize, save_model
+from harness import NEWEST, RUNTIMES, assert_same_outputs, count_operators, normal, optimize, save_model
 
 ROW = "g (float[4] p, float[4] q) => (float[4] u, float[4] v) { u = Add(p, q) v = Neg(q) }"
 CODES = np.arange(8).reshape(2, 4)
@@ -133,3 +133,15 @@ def test_fp16_leaves_no_transpose_that_crashes_the_optimizer(tmp_path):
         s = LayerNormalization(x, g, g) t = Transpose<perm = [1, 0, 2]>(s) m = MatMul(t, w) y = Sin(m) }"""
     source = save_model(tmp_path, text, {"w": normal(6, 2) / 4, "g": normal(6) / 2})
     assert_same_outputs(source, optimize(source, "--pipeline", "fp16"), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("op", ["Min", "Max"])
+def test_a_broadcasting_extreme_of_float16_overwrites_nothing(tmp_path, op):
+    text = f"""<ir_version: 8, opset_import: ["" : 18]> g (float16[N,2] x) => (float16[N,2] y, float16[N,2] z) {{
+        y = Neg(x) z = {op}(y, bounds) }}"""
+    source = save_model(tmp_path, text, {"bounds": np.array([[0.25, -0.5]], np.float16)})
+    result, feed = optimize(source), {"x": normal(300, 2, dtype=np.float16)}
+    assert count_operators(result)["Cast"] == 2
+    for runtime in RUNTIMES:
+        np.testing.assert_equal(runtime.run(result, feed), NEWEST.run(source, feed))
+    assert count_operators(optimize(source, "--target", "ort-1.20"))["Cast"] == 0
