@@ -251,7 +251,7 @@ CATALOG = {
     "wav2vec2-base": Entry(
         Export("facebook/wav2vec2-base-960h", "automatic-speech-recognition", 17),
         speech_feeds,
-        transformer(12, 26, "bert", 12, 768),
+        transformer(12, 27, "bert", 12, 768),  # One norm is a group norm.
     ),
     "deep-llama": Entry(DeepExport(41), decoder_feeds, transformer(41, 83, "gpt2", HEADS, HIDDEN)),
     "smollm2": Entry(

@@ -117,7 +117,8 @@ def test_outputs_match_at_several_shapes(optimized, name, arguments):
 def test_every_norm_and_attention_block_is_recognised(optimized, name):
     expected, result = CATALOG[name].description, optimized(name)
     assert count_norms(result) == expected["norms"]
-    if name == "smollm2":  # Grouped heads are fastest as standard operators, without the Expands that repeat them.
+    # Grouped heads are fastest as standard operators, without the Expands that repeat them.
+    if name in ("smollm2", "deep-llama"):
         assert count(result, ["Expand", "Tile"]) < expected["attention_blocks"]
     else:
         assert count(result, ATTENTIONS) == expected["attention_blocks"]
