@@ -54,17 +54,17 @@ def _compare(
     return costs
 
 
-def time_figure(work: str, on: str, ours: Cost, name: str, theirs: Cost, goal: float) -> Figure:
+def _time_figure(work: str, on: str, ours: Cost, name: str, theirs: Cost, goal: float) -> Figure:
     beside = f"{name} {duration(theirs.seconds)}"
     return Figure(work, on, duration(ours.seconds), beside, 0 if ours.failure else theirs.seconds / ours.seconds, goal)
 
 
 def _time_beside_peers(on: str, costs: dict[str, Cost], goal: float) -> Figure:
-    return time_figure("time", on, costs["ortopt"], *best_of(costs, lambda cost: cost.seconds), goal)
+    return _time_figure("time", on, costs["ortopt"], *best_of(costs, lambda cost: cost.seconds), goal)
 
 
 def _time_beside_copy(on: str, costs: dict[str, Cost]) -> Figure:
-    return time_figure("time", on, costs["ortopt"], "cp", costs["cp"], NEAR_COPY)
+    return _time_figure("time", on, costs["ortopt"], "cp", costs["cp"], NEAR_COPY)
 
 
 def _memory(on: str, costs: dict[str, Cost], goal: float) -> Figure:
@@ -165,5 +165,5 @@ def run_precision(settings: Settings) -> Iterator[Figure]:
             }
             costs = measure(tools, settings)
             rows += [[tool, *cost_cells(cost, costs[f"ortopt {name}"])] for tool, cost in costs.items()]
-            yield time_figure(name, _bytes(case), costs[f"ortopt {name}"], f"ort-{name}", costs[f"ort-{name}"], 5)
+            yield _time_figure(name, _bytes(case), costs[f"ortopt {name}"], f"ort-{name}", costs[f"ort-{name}"], 5)
         print_table(f"Lower precision, one file of {_bytes(case)}", COST_HEADERS, rows)

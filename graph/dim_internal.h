@@ -39,17 +39,7 @@ struct Polynomial {
 enum class DimOp { kAdd, kMultiply, kExactDiv, kFloorDiv, kMin, kMax, kBroadcast };
 
 struct DimPool::State {
-  struct Operation {
-    DimOp op;
-    Dim a;
-    Dim b;
-
-    friend bool operator==(const Operation&, const Operation&) = default;
-    template <typename H>
-    friend H AbslHashValue(H hash, const Operation& key) {
-      return H::combine(std::move(hash), key.op, key.a, key.b);
-    }
-  };
+  using Operation = std::tuple<DimOp, Dim, Dim>;
 
   std::deque<Atom> atoms;
   std::deque<Polynomial> polynomials;

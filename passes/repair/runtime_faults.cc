@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -36,11 +35,8 @@ Outcome RaiseRankBeforeScaling(Node& node, Rewriter& rw) {
     const Value* factor = node.input(1 - slot);
     if (!data->shape() || factor->rank() <= data->rank() || !SingleNumber(factor)) continue;
     if (!IsMatMul(data->producer()) && std::ranges::none_of(node.output()->uses(), IsMatMul, &Use::node)) continue;
-    Ints axes(*factor->rank() - *data->rank());
-    std::iota(axes.begin(), axes.end(), 0);
-    Values inputs = InputsOf(node);
-    inputs[slot] = rw.Add("Unsqueeze", {data}, {{"axes", axes}});
-    return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
+    Value* raised = rw.Add("Unsqueeze", {data}, {{"axes", ConsecutiveAxes(*factor->rank() - *data->rank())}});
+    return rw.ReplaceNode(node, rw.AddCopy(node, InputsWith(node, slot, raised)));
   }
   return Outcome::kNoMatch;
 }
@@ -53,7 +49,7 @@ Outcome AddZeroBias(Node& norm, Rewriter& rw) {
   if (!dims || !IsFloat(scale.dtype()) || CountElements(*dims).value_or(INT64_MAX) > kMaxZeros) {
     return Outcome::kNoMatch;
   }
-  norm.SetInput(2, rw.Constant(Expanded(TensorFromDoubles(scale.dtype(), {}, {{0.0}}), *dims)));
+  norm.SetInput(2, rw.Constant(FilledTensor(scale.dtype(), *dims, 0)));
   return Outcome::kRewritten;
 }
 
