@@ -17,8 +17,7 @@ namespace {
 
 using google::protobuf::RepeatedPtrField;
 
-constexpr size_t kEmptyFieldBytes = 2;   // A tag and a length.
-constexpr size_t kMaxSharedBytes = 128;  // Equal tensor attributes up to this size are decoded once.
+constexpr size_t kMaxSharedBytes = 128;  // Equal attributes up to this size are decoded once.
 
 // What remains of each import stays in the list, in its place.
 std::vector<OpsetImport> TakeOpsets(RepeatedPtrField<onnx::OperatorSetIdProto>& protos) {
@@ -68,13 +67,30 @@ Declaration TakeDeclaration(onnx::ValueInfoProto& proto) {
 }
 
 // Add(a, b, "") means Add(a, b). Runtimes refuse it, and rules rely on the operands that the signature has.
-void DropOmittedExtras(const Signature& signature, onnx::NodeProto& proto) {
-  for (int slot = proto.input_size() - 1; slot >= 0 && proto.input(slot).empty() && !signature.input(slot); --slot) {
-    proto.mutable_input()->RemoveLast();
-  }
-  for (int slot = proto.output_size() - 1; slot >= 0 && proto.output(slot).empty() && !signature.output(slot); --slot) {
-    proto.mutable_output()->RemoveLast();
-  }
+template <typename Names>
+int CountWithoutOmittedExtras(const Names& names, const Signature* signature, decltype(&Signature::input) parameter) {
+  int count = static_cast<int>(names.size());
+  while (signature && count > 0 && names[count - 1].empty() && !(signature->*parameter)(count - 1)) --count;
+  return count;
+}
+
+// What a node has beside its operands, name, type and attributes.
+struct NodeRemainder {
+  std::string domain;
+  std::string overload;
+  AnnotationsPtr annotations;
+};
+
+NodeRemainder TakeRemainder(onnx::NodeProto& proto) {
+  NodeRemainder remainder{proto.domain(), proto.overload()};
+  if (!CanonicalDomain(remainder.domain).empty()) proto.clear_domain();  // The annotations keep the spelling "ai.onnx".
+  if (!remainder.overload.empty()) proto.clear_overload();
+  proto.clear_input();
+  proto.clear_output();
+  proto.clear_op_type();
+  proto.clear_attribute();
+  remainder.annotations = TakeAnnotations(proto);
+  return remainder;
 }
 
 bool HasExternalData(const onnx::GraphProto& graph) {
@@ -114,20 +130,20 @@ class GraphDecoder {
       : graph_(graph), sources_(sources), faults_(faults), outer_(outer), nesting_(outer ? outer->nesting_ + 1 : 0) {}
 
   // Returns whether the serialized nodes could be parsed.
-  bool Decode(onnx::GraphProto& proto, std::span<const std::string_view> serialized_nodes = {}) {
+  bool Decode(onnx::GraphProto& proto, const ModelPieces& pieces = {}) {
     if (nesting_ > kMaxGraphNesting) {
       Note(NestingError());
       return true;
     }
     graph_.name = TakeName(proto);
-    values_.reserve(proto.input_size() + proto.initializer_size() + proto.node_size() + serialized_nodes.size());
+    values_.reserve(proto.input_size() + proto.initializer_size() + proto.node_size() + pieces.nodes.size());
     for (onnx::ValueInfoProto& input : *proto.mutable_input()) {
       std::string name = TakeName(input);
       Define(graph_.AddInput(std::move(name), TakeDeclaration(input)));
     }
     for (onnx::TensorProto& tensor : *proto.mutable_initializer()) AddInitializer(tensor);
     for (onnx::SparseTensorProto& sparse : *proto.mutable_sparse_initializer()) AddSparseInitializer(sparse);
-    if (!AddSerializedNodes(serialized_nodes, proto.GetArena())) return false;
+    if (pieces.bytes && !AddSerializedNodes(pieces, proto.GetArena())) return false;
     AddNodes(*proto.mutable_node());
     for (onnx::ValueInfoProto& output : *proto.mutable_output()) {
       std::string name = TakeName(output);
@@ -250,12 +266,30 @@ class GraphDecoder {
     DefineInitializer(proto.values().name(), nullptr).sparse_initializer = sparse.value_or(nullptr);
   }
 
-  // One message serves them all. It is in the arena, as their subgraphs must be until they are decoded.
-  bool AddSerializedNodes(std::span<const std::string_view> nodes, google::protobuf::Arena* arena) {
-    auto& proto = *google::protobuf::Arena::Create<onnx::NodeProto>(arena);
-    for (const std::string_view bytes : nodes) {
-      if (!proto.ParseFromString(bytes)) return false;
-      AddNode(proto);
+  // The attribute's message is in the arena, as its subgraphs must be until they are decoded.
+  bool AddSerializedNodes(const ModelPieces& model, google::protobuf::Arena* arena) {
+    auto& attribute = *google::protobuf::Arena::Create<onnx::AttributeProto>(arena);
+    auto& other = *google::protobuf::Arena::Create<onnx::NodeProto>(arena);
+    ReadBuffer bytes(*model.bytes);
+    NodePieces pieces;
+    std::string last_other_fields;  // Many writers give every node an empty domain, and nothing else.
+    NodeRemainder remainder;
+    for (const WireField& field : model.nodes) {
+      if (!CutNode(bytes, field, pieces).ok()) return false;
+      if (pieces.other_fields != last_other_fields) {
+        last_other_fields.swap(pieces.other_fields);
+        if (!other.ParseFromString(last_other_fields)) return false;
+        remainder = TakeRemainder(other);
+      }
+      Attributes attributes(pieces.attributes.size());
+      absl::Status status;
+      for (size_t i = 0; i < attributes.size(); ++i) {
+        if (RecallAttribute(pieces.attributes[i], attributes[i])) continue;
+        if (!attribute.ParseFromString(pieces.attributes[i])) return false;
+        status.Update(DecodeAndRemember(attribute, pieces.attributes[i], attributes[i]));
+      }
+      Node& node = AddNode(pieces.op_type, std::string(pieces.name), std::move(attributes), remainder);
+      Connect(node, pieces.inputs, pieces.outputs, status);
     }
     return true;
   }
@@ -273,44 +307,46 @@ class GraphDecoder {
   }
 
   void AddNode(onnx::NodeProto& proto) {
-    const Op& op = graph_.model().FindOp(proto.domain(), proto.op_type(), proto.overload());
     Attributes attributes(proto.attribute_size());
     absl::Status status;
     for (int i = 0; i < proto.attribute_size(); ++i) {
-      status.Update(DecodeOwnAttribute(*proto.mutable_attribute(i), attributes[i]));
+      onnx::AttributeProto& attribute = *proto.mutable_attribute(i);
+      const bool is_small_tensor = attribute.has_t() && attribute.ByteSizeLong() <= kMaxSharedBytes;
+      const std::string bytes = is_small_tensor ? attribute.SerializeAsString() : "";
+      if (!RecallAttribute(bytes, attributes[i])) status.Update(DecodeAndRemember(attribute, bytes, attributes[i]));
     }
+    Node& node = AddNode(proto.op_type(), TakeName(proto), std::move(attributes), {proto.domain(), proto.overload()});
+    Connect(node, proto.input(), proto.output(), status);
+    node.annotations = TakeRemainder(proto).annotations;
+  }
+
+  Node& AddNode(std::string_view op_type, std::string name, Attributes attributes, const NodeRemainder& remainder) {
+    const Op& op = graph_.model().FindOp(remainder.domain, op_type, remainder.overload);
     Node& node = graph_.AddNode(graph_.sink(), op, {}, std::move(attributes), 0);
-    node.name = TakeName(proto);
-    if (op.signature) DropOmittedExtras(*op.signature, proto);
-    for (int slot = 0; slot < proto.input_size(); ++slot) {
-      const std::string& name = proto.input(slot);
-      node.SetInput(slot, FindOwn(name));
-      if (!node.input(slot) && !name.empty()) unresolved_.emplace_back(Use{&node, slot}, name);
+    node.name = std::move(name);
+    node.annotations = remainder.annotations;
+    return node;
+  }
+
+  // A fault of the attributes is noted here, where an unnamed node can be told by its output.
+  template <typename Names>
+  void Connect(Node& node, const Names& inputs, const Names& outputs, const absl::Status& attributes) {
+    const int num_inputs = CountWithoutOmittedExtras(inputs, node.op().signature, &Signature::input);
+    for (int slot = 0; slot < num_inputs; ++slot) {
+      node.SetInput(slot, FindOwn(inputs[slot]));
+      if (!node.input(slot) && !inputs[slot].empty()) unresolved_.emplace_back(Use{&node, slot}, inputs[slot]);
     }
-    for (int slot = 0; slot < proto.output_size(); ++slot) {
-      if (proto.output(slot).empty()) {
+    const int num_outputs = CountWithoutOmittedExtras(outputs, node.op().signature, &Signature::output);
+    for (int slot = 0; slot < num_outputs; ++slot) {
+      if (outputs[slot].empty()) {
         node.OmitOutput(slot);
         continue;
       }
       Value& output = node.AddOutput(slot);
-      output.name = proto.output(slot);
+      output.name = std::string(outputs[slot]);
       Define(output);
     }
-    if (!status.ok()) Note(InContext(node.Describe(), status));
-    KeepRemainder(proto, node);
-  }
-
-  void KeepRemainder(onnx::NodeProto& proto, Node& node) {
-    proto.clear_input();
-    proto.clear_output();
-    proto.clear_op_type();
-    proto.clear_attribute();
-    if (!node.op().domain.empty()) proto.clear_domain();  // The remainder keeps the spelling "ai.onnx".
-    if (!node.op().overload.empty()) proto.clear_overload();
-    // Many writers give every node an empty domain, and nothing else that would be an annotation.
-    const bool has_only_domain = proto.has_domain() && proto.ByteSizeLong() == kEmptyFieldBytes;
-    node.annotations = has_only_domain && empty_domain_ ? empty_domain_ : TakeAnnotations(proto);
-    if (has_only_domain) empty_domain_ = node.annotations;
+    if (!attributes.ok()) Note(InContext(node.Describe(), attributes));
   }
 
   void AddOutput(OutputPort port) {
@@ -343,17 +379,22 @@ class GraphDecoder {
       held->Swap(&subgraph);  // Within one arena this moves nothing.
       return subgraphs_.emplace_back(&graph_.model().NewGraph(), held).first;
     };
-    if (!proto.has_t() || proto.type() != onnx::AttributeProto::TENSOR || proto.ByteSizeLong() > kMaxSharedBytes) {
-      return DecodeAttribute(proto, sources_, defer, attribute);
-    }
-    // A third of an exporter's nodes are Constants, with a few dozen values among them.
-    std::ignore = proto.SerializeToString(&serialized_);
-    if (const auto known = small_tensors_.find(serialized_); known != small_tensors_.end()) {
-      attribute = known->second;
-      return absl::OkStatus();
-    }
-    ABSL_RETURN_IF_ERROR(DecodeAttribute(proto, sources_, defer, attribute));
-    small_tensors_.emplace(serialized_, attribute);
+    return DecodeAttribute(proto, sources_, defer, attribute);
+  }
+
+  // A third of an exporter's nodes are Constants, with a few dozen values among them. Other attributes repeat too.
+  bool RecallAttribute(std::string_view bytes, Attribute& attribute) const {
+    const auto known = bytes.size() <= kMaxSharedBytes ? small_attributes_.find(bytes) : small_attributes_.end();
+    if (known != small_attributes_.end()) attribute = known->second;
+    return known != small_attributes_.end();
+  }
+
+  // `bytes` are those of the message, or empty if they are not at hand.
+  absl::Status DecodeAndRemember(onnx::AttributeProto& proto, std::string_view bytes, Attribute& attribute) {
+    const bool can_share =
+        !bytes.empty() && bytes.size() <= kMaxSharedBytes && !proto.has_g() && proto.graphs().empty();
+    ABSL_RETURN_IF_ERROR(DecodeOwnAttribute(proto, attribute));
+    if (can_share) small_attributes_.emplace(bytes, attribute);
     return absl::OkStatus();
   }
 
@@ -369,9 +410,7 @@ class GraphDecoder {
   GraphDecoder* outer_;
   int nesting_;
   bool unsorted_ = false;
-  AnnotationsPtr empty_domain_;
-  std::string serialized_;
-  absl::flat_hash_map<std::string, Attribute> small_tensors_;
+  absl::flat_hash_map<std::string, Attribute> small_attributes_;
   absl::flat_hash_map<std::string_view, Value*> values_;
   std::vector<std::pair<Use, std::string>> unresolved_;  // Inputs that were not defined above their readers.
   absl::flat_hash_set<std::string> undefined_;
@@ -394,17 +433,17 @@ void DecodeFunction(onnx::FunctionProto& proto, const TensorSources& sources, Mo
 
 }  // namespace
 
-std::unique_ptr<Model> DecodeModel(onnx::ModelProto& proto, std::span<const std::string_view> nodes,
-                                   const TensorSources& sources, std::vector<std::string>& faults) {
+std::unique_ptr<Model> DecodeModel(onnx::ModelProto& proto, const ModelPieces& pieces, const TensorSources& sources,
+                                   std::vector<std::string>& faults) {
   for (const onnx::TrainingInfoProto& training : proto.training_info()) {
     if (HasExternalData(training.initialization()) || HasExternalData(training.algorithm())) {
       faults.emplace_back("training_info has external data, which is not supported. Remove that field");
     }
   }
-  auto model = std::make_unique<Model>(static_cast<int>(nodes.size()) + proto.graph().initializer_size());
+  auto model = std::make_unique<Model>(static_cast<int>(pieces.nodes.size()) + proto.graph().initializer_size());
   model->ir_version = proto.ir_version();
   model->SetOpsets(TakeOpsets(*proto.mutable_opset_import()));
-  if (!GraphDecoder(model->graph(), sources, faults).Decode(*proto.mutable_graph(), nodes)) return nullptr;
+  if (!GraphDecoder(model->graph(), sources, faults).Decode(*proto.mutable_graph(), pieces)) return nullptr;
   for (onnx::FunctionProto& function : *proto.mutable_functions()) DecodeFunction(function, sources, *model, faults);
   proto.clear_ir_version();
   proto.clear_graph();

@@ -12,7 +12,7 @@
 #include "graph/model.h"
 #include "graph/opaque.h"
 #include "io/data_files.h"
-#include "io/wire.h"
+#include "io/skeleton.h"
 
 namespace onnx {
 class AttributeProto;
@@ -32,10 +32,10 @@ struct TensorSources {
   const Weights* weights = nullptr;
 };
 
-// `proto` must live in an arena. `nodes` are more nodes of its main graph, still serialized. The result is null
-// if one of those is damaged. The model must not be used if any faults are added.
-std::unique_ptr<Model> DecodeModel(onnx::ModelProto& proto, std::span<const std::string_view> nodes,
-                                   const TensorSources& sources, std::vector<std::string>& faults);
+// `proto` must live in an arena. The nodes of `pieces` are more nodes of its main graph. The result is null if one of
+// those is damaged. The model must not be used if any faults are added.
+std::unique_ptr<Model> DecodeModel(onnx::ModelProto& proto, const ModelPieces& pieces, const TensorSources& sources,
+                                   std::vector<std::string>& faults);
 
 using SubgraphDecoder = absl::FunctionRef<Graph*(onnx::GraphProto&)>;
 absl::Status DecodeAttribute(onnx::AttributeProto& proto, const TensorSources& sources, SubgraphDecoder decode_subgraph,

@@ -88,7 +88,7 @@ absl::StatusOr<std::unique_ptr<Model>> ParseModel(TensorSources sources, std::ve
   if (proto.opset_import().empty() && proto.ir_version() >= kFirstIrWithOpsets) {
     return absl::DataLossError("it imports no opset, and may be truncated");
   }
-  std::unique_ptr<Model> model = DecodeModel(proto, pieces->nodes, sources, faults);
+  std::unique_ptr<Model> model = DecodeModel(proto, *pieces, sources, faults);
   if (!model) return DamageIn(file);
   return model;
 }

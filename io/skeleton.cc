@@ -7,7 +7,7 @@ namespace ortopt {
 namespace {
 
 // Smaller payloads are those that passes read, and cost less to keep than to find again.
-constexpr int64_t kMinPayloadBytes = 1024;
+constexpr int64_t kMinPayloadBytes = 4096;
 
 bool HoldsElements(uint32_t field) {
   return (field >= kFloatData && field <= kInt64Data) || (field >= kRawData && field <= kUint64Data);
@@ -57,16 +57,39 @@ absl::Status TakeFields(ReadBuffer& bytes, const WireField& message, uint32_t nu
 absl::StatusOr<ModelPieces> CutIntoPieces(const Tensor& model) {
   constexpr uint32_t kGraphField = 7;
   constexpr uint32_t kNodeField = 1;
-  ModelPieces pieces;
+  ModelPieces pieces{&model};
   ReadBuffer bytes(model);
   const auto take_node = [&](const WireField& node) {
-    pieces.nodes.push_back(Range(model, node.begin, node.end));
+    pieces.nodes.push_back(node);
     return absl::OkStatus();
   };
   ABSL_RETURN_IF_ERROR(TakeFields(
       bytes, {.end = model.num_bytes()}, kGraphField, pieces.model,
       [&](const WireField& graph) { return TakeFields(bytes, graph, kNodeField, pieces.graph, take_node); }));
   return pieces;
+}
+
+absl::Status CutNode(ReadBuffer& bytes, const WireField& node, NodePieces& pieces) {
+  enum NodeField : uint8_t { kInput = 1, kOutput, kName, kOpType, kAttribute };
+  for (auto* list : {&pieces.inputs, &pieces.outputs, &pieces.attributes}) list->clear();
+  pieces.name = pieces.op_type = {};
+  pieces.other_fields.clear();
+  int64_t position = node.begin;
+  ABSL_RETURN_IF_ERROR(ForEachField(bytes, node, [&](const WireField& field) {
+    if (field.number > kAttribute || !field.has_length) return absl::OkStatus();
+    const std::string_view contents = Range(bytes.source(), field.begin, field.end);
+    if (field.number == kInput) pieces.inputs.push_back(contents);
+    if (field.number == kOutput) pieces.outputs.push_back(contents);
+    if (field.number == kName) pieces.name = contents;
+    if (field.number == kOpType) pieces.op_type = contents;
+    if (field.number == kAttribute) pieces.attributes.push_back(contents);
+    if (field.number == kName && contents.empty()) return absl::OkStatus();  // The other fields remember it.
+    if (position < field.start) pieces.other_fields += Range(bytes.source(), position, field.start);
+    position = field.end;
+    return absl::OkStatus();
+  }));
+  pieces.other_fields += Range(bytes.source(), position, node.end);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Skeleton> ReadSkeleton(const Tensor& file) {

@@ -97,11 +97,15 @@ class ReadBuffer {
   explicit ReadBuffer(const Tensor& source, int64_t read_ahead_bytes = 16 << 10);
 
   const Tensor& source() const { return *source_; }
-  // At least `size` bytes from `offset` on, or as many as the source has. Valid until the next call.
-  absl::StatusOr<std::string_view> Peek(int64_t offset, int64_t size) {
+  // The bytes from `offset` on that need no reading, perhaps none. Valid until the next call.
+  std::string_view HeldFrom(int64_t offset) const {
     const int64_t start = offset - held_offset_;
-    if (start < 0 || start + size > std::ssize(held_)) return Refill(offset, size);
-    return held_.substr(start);
+    return start < 0 || start > std::ssize(held_) ? std::string_view() : held_.substr(start);
+  }
+  // The same, but at least `size` of them, or as many as the source has.
+  absl::StatusOr<std::string_view> Peek(int64_t offset, int64_t size) {
+    const std::string_view held = HeldFrom(offset);
+    return std::ssize(held) < size ? Refill(offset, size) : held;
   }
   absl::Status Read(int64_t offset, std::span<std::byte> out);
 

@@ -45,20 +45,22 @@ absl::Status DamagedError(int64_t position) {
   return absl::DataLossError(absl::StrCat("its structure is damaged at byte ", position));
 }
 
-// Tags, and most lengths, have one byte.
-std::optional<uint64_t> TakeShortVarint(std::string_view& bytes) {
-  if (bytes.empty() || static_cast<uint8_t>(bytes[0]) >= 0x80) return TakeVarint(bytes);
-  const uint64_t value = static_cast<uint8_t>(bytes[0]);
-  return bytes.remove_prefix(1), value;
+// Most fields are strings or messages with one byte for the tag and one for the length.
+bool ReadShortField(std::string_view bytes, int64_t position, WireField& field) {
+  if (bytes.size() < 2) return false;
+  const auto tag = static_cast<uint8_t>(bytes[0]), size = static_cast<uint8_t>(bytes[1]);
+  if ((tag & 0x87U) != kLengthDelimited || tag < 8 || size >= 0x80) return false;
+  field = {static_cast<uint32_t>(tag >> 3U), true, position, position + 2, position + 2 + size};
+  return true;
 }
 
 // Reads one tag and what follows it. The field's end may lie past that of the bytes.
 absl::StatusOr<WireType> ReadTagged(ReadBuffer& bytes, int64_t position, WireField& field) {
   ABSL_ASSIGN_OR_RETURN(const std::string_view all, bytes.Peek(position, 2 * kMaxVarintBytes));
   std::string_view rest = all;
-  const std::optional<uint32_t> tag = TakeShortVarint(rest);  // Protobuf drops the higher bits too.
+  const std::optional<uint32_t> tag = TakeVarint(rest);  // Protobuf drops the higher bits too.
   const auto type = static_cast<WireType>(tag.value_or(0) & 7);
-  const std::optional<uint64_t> number = type == kVarint || type == kLengthDelimited ? TakeShortVarint(rest) : 0;
+  const std::optional<uint64_t> number = type == kVarint || type == kLengthDelimited ? TakeVarint(rest) : 0;
   if (!tag || !number) {
     if (std::ssize(rest) >= kMaxVarintBytes) return DamagedError(position);
     field.end = bytes.source().num_bytes() + 1;
@@ -153,10 +155,13 @@ absl::Status ForEachField(ReadBuffer& bytes, const WireField& message,
   int64_t open_groups = 0;  // ONNX has no groups, so what lies in one is an unknown field.
   for (int64_t position = message.begin; position < message.end;) {
     WireField field;
-    ABSL_ASSIGN_OR_RETURN(const WireType type, ReadTagged(bytes, position, field));
+    WireType type = kLengthDelimited;
+    if (!ReadShortField(bytes.HeldFrom(position), position, field)) {
+      ABSL_ASSIGN_OR_RETURN(type, ReadTagged(bytes, position, field));
+    }
     if (field.end > message.end) return OverrunError(bytes.source(), message, field, position);
     if (type == kGroupStart) ++open_groups;
-    ABSL_RETURN_IF_ERROR(open_groups == 0 ? visit(field) : absl::OkStatus());
+    if (absl::Status status = open_groups == 0 ? visit(field) : absl::OkStatus(); !status.ok()) return status;
     if (type == kGroupEnd && --open_groups < 0) return DamagedError(position);
     position = field.end;
   }

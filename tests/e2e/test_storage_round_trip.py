@@ -117,10 +117,10 @@ def tensors_everywhere():
     seeds = iter(range(100))
 
     def dense(name="inner"):
-        return numpy_helper.from_array(normal(400, seed=next(seeds)), name)
+        return numpy_helper.from_array(normal(1_200, seed=next(seeds)), name)
 
     def sparse(name="sparse"):
-        return helper.make_sparse_tensor(dense(name), numpy_helper.from_array(np.arange(400), "indices"), [1_000])
+        return helper.make_sparse_tensor(dense(name), numpy_helper.from_array(np.arange(1_200), "indices"), [2_000])
 
     def constant(name):
         return helper.make_node("Constant", [], [name], value=dense())
@@ -130,7 +130,7 @@ def tensors_everywhere():
         return helper.make_graph(nodes, "branch", [], [floats("o")], [dense("k")])
 
     def floats(name):
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", None, 400, ""])
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["n", None, 1_200, ""])
 
     sequence = helper.make_sequence_type_proto(helper.make_tensor_type_proto(TensorProto.INT8, [2]))
     attributes = {"t": dense(), "ts": [dense(), dense()], "s": sparse(), "ss": [sparse()], "g": branch()}

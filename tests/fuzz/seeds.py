@@ -15,7 +15,7 @@ from onnx.backend.test.case.node import collect_testcases
 from tests.soak.generate import generate
 
 ROOT = Path(__file__).parents[2]
-MAX_BYTES = {"wire": 6000, "pipeline": 2000, "model": 12000}
+MAX_BYTES = {"wire": 10000, "pipeline": 2000, "model": 12000}
 
 # The names are those of the model in pipeline_fuzzer.cc.
 STEPS = [
@@ -67,10 +67,10 @@ def pipeline_dictionary() -> str:
 
 def wire_seeds() -> Iterator[bytes]:
     """A tensor large enough to be left in the file, in each encoding and in each place where one can lie."""
-    tensors = [numpy_helper.from_array(np.ones(256, np.float32), "w")]
-    for dtype, count in (("FLOAT", 256), ("DOUBLE", 128), ("INT64", 520), ("UINT32", 520), ("INT16", 520)):
+    tensors = [numpy_helper.from_array(np.ones(1024, np.float32), "w")]
+    for dtype, count in (("FLOAT", 1024), ("DOUBLE", 512), ("INT64", 2080), ("UINT32", 2080), ("INT16", 2080)):
         tensors.append(helper.make_tensor("w", getattr(TensorProto, dtype), [count], [200] * count))
-    tensors.append(TensorProto(name="w", data_type=99, dims=[300], float_data=[1] * 300))
+    tensors.append(TensorProto(name="w", data_type=99, dims=[1200], float_data=[1] * 1200))
     tensors.append(TensorProto(name="w", data_type=TensorProto.STRING, dims=[1], string_data=[b"s" * 1100]))
     location = onnx.StringStringEntryProto(key="location", value="data")
     tensors.append(TensorProto(name="w", data_type=1, data_location=TensorProto.EXTERNAL, external_data=[location]))

@@ -161,12 +161,12 @@ TEST_CASE("Fields are read as protobuf reads them") {
   const auto read = [&](const std::string& attribute, const std::string& rest = "") {
     return ReadModelBytes(ByteTensor(field(7, field(1, field(5, attribute))) + rest)).status();
   };
-  const std::string shape = "\x08\x80\x02\x10\x01";  // float[256]
-  const std::string tensor = field(5, shape + field(kRawData, std::string(1024, 'a')));
+  const std::string shape = "\x08\x80\x08\x10\x01";  // float[1024]
+  const std::string tensor = field(5, shape + field(kRawData, std::string(4096, 'a')));
   CHECK(read(tensor) == absl::OkStatus());
   CHECK(read(tensor, "\x90\xf7\xd5\xed\x4f\x05") == absl::OkStatus());  // A tag of more than 32 bits.
   // A second message is merged into the first, and its data would win.
-  for (const int size : {4, 1024}) {
+  for (const int size : {4, 4096}) {
     CHECK_THAT(std::string(read(tensor + field(5, field(kRawData, std::string(size, 'b')))).message()),
                ContainsSubstring("its data is given twice"));
   }
@@ -318,7 +318,7 @@ TEST_CASE("Weights may be given beside the model") {
 TEST_CASE("A source that changes after it was read fails the write") {
   const TemporaryFolder folder;
   const fs::path path = folder.path / "a.onnx";
-  Unwrap(WriteModel(*ModelHolding(Counting({GENERATE(1'000, 100'000)})), path));
+  Unwrap(WriteModel(*ModelHolding(Counting({GENERATE(2'000, 100'000)})), path));
   const LoadedModel source = Unwrap(ReadModel(path));
   SECTION("shrunk") { fs::resize_file(path, 100); }
   SECTION("rewritten") { fs::last_write_time(path, fs::last_write_time(path) + std::chrono::seconds(1)); }
