@@ -79,7 +79,8 @@ void NoteStatedSizes(const Model& model, const Pipeline& pipeline, Report& repor
 absl::StatusOr<Report> RunPipeline(Model& model, const OptimizeOptions& options) {
   const Pipeline& pipeline = options.pipeline;
   ABSL_ASSIGN_OR_RETURN(const Plan plan, MakePlan(model, pipeline));
-  Report report{pipeline.name, plan.target.name(), pipeline.provider, CollectStats(model, pipeline.provider)};
+  Report report{pipeline.name, plan.target.name(), pipeline.provider};
+  report.before = options.with_source_runtime ? CollectStats(model, pipeline.provider) : CountParts(model);
   report.notes = pipeline.notes;
   NoteStatedSizes(model, pipeline, report);
   if (options.with_blocks) report.block_before = FindRepeatedBlock(model);

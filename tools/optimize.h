@@ -22,6 +22,8 @@ struct OptimizeOptions {
   std::filesystem::path dump_folder;
   // Whether the report gets one repeated block, before and after.
   bool with_blocks = false;
+  // Whether the report says which runtime the source needs. The summary does not show that.
+  bool with_source_runtime = true;
   ProgressCallback progress;
 };
 

@@ -8,28 +8,27 @@
 namespace ortopt {
 namespace {
 
-void CountTensor(const Tensor& tensor, ModelStats& stats) {
-  WeightStats& weights = stats.weights[std::string(Name(tensor.dtype()))];
-  weights.tensors += 1;
-  weights.elements += tensor.num_elements();
-  weights.bytes += tensor.num_bytes();
+void Add(const WeightStats& part, WeightStats& all) {
+  all = {all.tensors + part.tensors, all.elements + part.elements, all.bytes + part.bytes};
 }
 
+// Counts by type and operator first, since the names take long to look up.
 void CountGraph(const Graph& graph, ModelStats& stats) {
-  stats.nodes += graph.num_nodes();
-  for (const Value* value : graph.initializers()) {
-    if (value->initializer()) CountTensor(*value->initializer(), stats);
-  }
+  absl::flat_hash_map<DType, WeightStats> weights;
   absl::flat_hash_map<const Op*, int64_t> operators;
+  const auto count = [&](const TensorPtr& tensor) {
+    if (tensor) Add({1, tensor->num_elements(), tensor->num_bytes()}, weights[tensor->dtype()]);
+  };
+  for (const Value* value : graph.initializers()) count(value->initializer());
   for (const Node& node : graph.nodes()) {
     ++operators[&node.op()];
     for (const Attribute& attribute : node.attributes()) {
-      if (const auto* tensor = std::get_if<TensorPtr>(&attribute.value); tensor && *tensor) {
-        CountTensor(**tensor, stats);
-      }
+      if (const auto* tensor = std::get_if<TensorPtr>(&attribute.value)) count(*tensor);
     }
   }
-  for (const auto& [op, count] : operators) stats.operators[op->name] += count;
+  stats.nodes += graph.num_nodes();
+  for (const auto& [dtype, part] : weights) Add(part, stats.weights[std::string(Name(dtype))]);
+  for (const auto& [op, number] : operators) stats.operators[op->name] += number;
 }
 
 }  // namespace
@@ -42,13 +41,11 @@ int64_t ModelStats::FileBytes() const {
 
 WeightStats ModelStats::AllWeights() const {
   WeightStats all;
-  for (const auto& [dtype, part] : weights) {
-    all = {all.tensors + part.tensors, all.elements + part.elements, all.bytes + part.bytes};
-  }
+  for (const auto& [dtype, part] : weights) Add(part, all);
   return all;
 }
 
-ModelStats CollectStats(const Model& model, std::string_view provider) {
+ModelStats CountParts(const Model& model) {
   ModelStats stats{.ir_version = model.ir_version};
   for (const OpsetImport& import : model.opsets()) {
     stats.opsets[import.domain.empty() ? "ai.onnx" : import.domain] = import.version;
@@ -56,6 +53,11 @@ ModelStats CollectStats(const Model& model, std::string_view provider) {
   const auto count = [&](Graph& graph) { CountGraph(graph, stats); };
   ForEachGraph(model.graph(), count);
   for (const Function& function : model.functions) ForEachGraph(*function.body, count);
+  return stats;
+}
+
+ModelStats CollectStats(const Model& model, std::string_view provider) {
+  ModelStats stats = CountParts(model);
   stats.oldest_runtime = OldestRuntime(model, provider).value_or("");
   stats.needs_onnx_runtime = NeedsOnnxRuntime(model);
   return stats;

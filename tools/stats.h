@@ -34,6 +34,8 @@ struct ModelStats {
 
 // `model` must be inferred. `provider` is as for Target.
 ModelStats CollectStats(const Model& model, std::string_view provider = "");
+// The same, without what it takes to run the model.
+ModelStats CountParts(const Model& model);
 
 struct OperatorChange {
   std::string op;

@@ -121,6 +121,7 @@ int ChooseReports(const Arguments& arguments, OptimizeOptions& options) {
     if (const absl::Status status = CheckWritable(report); !status.ok()) return Fail(status);
   }
   options.with_blocks = !arguments.reports.empty();
+  options.with_source_runtime = arguments.json || !arguments.reports.empty();
   options.dump_folder = arguments.dump;
   return kDone;
 }

@@ -9,6 +9,7 @@
 #include "CLI/CLI.hpp"
 #include "passes/options.h"
 #include "tools/cli/commands.h"
+#include "tools/cli/heap.h"
 #include "tools/version.h"
 
 namespace ortopt::cli {
@@ -285,6 +286,7 @@ int Run(int argc, char** argv) {
 }  // namespace ortopt::cli
 
 int main(int argc, char** argv) {
+  ortopt::cli::PutHeapInHugePages();
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size then gives an error, after which the writer cleans up.
   const int status = ortopt::cli::Run(argc, argv);
   if (std::fflush(stdout) == 0 && !std::ferror(stdout)) return status;
