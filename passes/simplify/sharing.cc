@@ -125,32 +125,58 @@ bool SameExpression(const Node& a, const Node& b) {
          std::ranges::all_of(a.op().signature->attributes, same_attribute);
 }
 
-// Entries are never invalidated: each is checked against the node as it is now when it is found.
+// Whether `twin` computes what `node` does, and is there to be read in its place.
+bool IsEarlierTwin(const Node& twin, Node& node) {
+  if (&twin.op() != &node.op() || twin.removed() || !twin.understood()) return false;
+  const Node* place = node.AncestorIn(twin.graph());
+  return place && twin.Precedes(*place) && SameExpression(node, twin);
+}
+
+// Twins read the same values, so a node with few readers beside it needs no hashing. It stays among the first readers
+// of that operand, since a use list closes its gaps from the end. Entries of the table are never invalidated: each is
+// checked against the node as it is now when it is found.
 class ExpressionTable {
  public:
   Outcome Merge(Node& node, Rewriter& rw) {
+    if (!AllOperandsHaveMoreUsesThan(node, 1)) return Outcome::kNoMatch;
     // An Identity that is left gives an output its name. Runtimes find a quantized group by its own Q and DQ nodes.
     const std::string_view type = node.op().type;
     if (type == "Identity" || type == "QuantizeLinear" || type == "DequantizeLinear") return Outcome::kNoMatch;
     if (!node.Subgraphs().empty() || !IsPure(node)) return Outcome::kNoMatch;
-    const size_t hash = HashExpression(node);
-    const auto is_twin = [&](const Node* twin, const Node& place) {
-      return twin && !twin->removed() && &twin->graph() == &place.graph() && twin->Precedes(place) &&
-             twin->understood() && SameExpression(node, *twin);
-    };
-    if (nodes_.empty()) nodes_.reserve(node.graph().num_nodes());
-    Node*& own = nodes_[{hash, &node.graph()}];
-    if (is_twin(own, node)) return rw.ReplaceNode(node, *own, SameShape::kByConstruction);
-    for (const Node* place = node.graph().owner(); place; place = place->graph().owner()) {
-      const auto found = nodes_.find({hash, &place->graph()});
-      if (found == nodes_.end() || !is_twin(found->second, *place)) continue;
-      return rw.ReplaceNode(node, *found->second, SameShape::kByConstruction);
-    }
-    own = &node;
-    return Outcome::kNoMatch;
+    Node* twin = FindAmongFirstReaders(node);
+    if (!twin && AllOperandsHaveMoreUsesThan(node, kFirstReaders)) twin = Intern(node);
+    return twin ? rw.ReplaceNode(node, *twin, SameShape::kByConstruction) : Outcome::kNoMatch;
   }
 
  private:
+  static constexpr size_t kFirstReaders = 8;
+
+  static bool AllOperandsHaveMoreUsesThan(const Node& node, size_t count) {
+    return std::ranges::all_of(node.inputs(),
+                               [&](const Value* input) { return !input || input->uses().size() > count; });
+  }
+
+  static Node* FindAmongFirstReaders(Node& node) {
+    for (const Value* input : node.inputs()) {
+      if (!input) continue;
+      for (const Use& use : input->uses().first(std::min(input->uses().size(), kFirstReaders))) {
+        if (IsEarlierTwin(*use.node, node)) return use.node;
+      }
+      if (input->uses().size() <= kFirstReaders) break;  // Those were all.
+    }
+    return nullptr;
+  }
+
+  Node* Intern(Node& node) {
+    const size_t hash = HashExpression(node);
+    for (const Node* place = &node; place; place = place->graph().owner()) {
+      const auto found = nodes_.find({hash, &place->graph()});
+      if (found != nodes_.end() && IsEarlierTwin(*found->second, node)) return found->second;
+    }
+    nodes_[{hash, &node.graph()}] = &node;
+    return nullptr;
+  }
+
   absl::flat_hash_map<std::pair<size_t, const Graph*>, Node*> nodes_;
 };
 
