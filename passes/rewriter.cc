@@ -98,8 +98,9 @@ Value* Rewriter::Once(std::string_view what, const Shape& key, absl::FunctionRef
 }
 
 Value* Rewriter::Constant(const TensorPtr& tensor, std::string_view name) {
-  if (!tensor) {
-    failure_.Update(Objection("a constant of this type cannot be computed"));
+  // The sizes of an empty tensor can be too large to be read back.
+  if (!tensor || !CountElements(tensor->dims())) {
+    failure_.Update(Objection("a constant of this type and shape cannot be computed"));
     return IntList({});
   }
   Graph& main = model_.graph();

@@ -134,6 +134,11 @@ Outputs BitShift(const Call& call) {
   return Forms{nullptr, [left = direction == "LEFT"](uint64_t a, uint64_t n) { return left ? a << n : a >> n; }}(call);
 }
 
+bool MayContain(const TensorPtr& tensor, double value) {
+  const std::optional<std::vector<double>> values = HeldDoubles(tensor);
+  return !values || std::ranges::count(*values, value) > 0;
+}
+
 Outputs Clip(const Call& call) {
   TensorPtr result = call.input(0);
   const DType dtype = result->dtype();
@@ -146,6 +151,8 @@ Outputs Clip(const Call& call) {
           dtype == DType::kFloat ? std::numeric_limits<float>::max() : std::numeric_limits<double>::max();
       bound = TensorFromDoubles(dtype, {}, {{slot == 1 ? -largest : largest}});
     }
+    // For 16-bit floats, only some releases of ONNX Runtime do that.
+    if (!bound && IsFloat(dtype) && MayContain(result, slot == 1 ? -INFINITY : INFINITY)) return {};
     if (!bound) continue;
     if (bound->num_elements() != 1 || std::isnan(UniformValue(*bound).value_or(NAN))) return {};
     result = forms(result, Reshaped(bound, {}));

@@ -234,6 +234,8 @@ Outputs Range(const Call& call) {
     return Added(offsets, Reshaped(call.input(0), {}));
   }
   if (count > kMaxHeldElements || (dtype != DType::kFloat && dtype != DType::kDouble)) return {};
+  // Older releases of ONNX Runtime round the distance to float, which can change the count.
+  if (dtype == DType::kFloat && std::ceil(static_cast<float>(*limit - *start) / *delta) != steps) return {};
   // Rounding builds up from step to step, as it does in ONNX Runtime.
   std::vector<double> values(count, *start);
   for (int64_t i = 1; i < count; ++i) {

@@ -174,15 +174,33 @@ Facts LoopScalar(const Value& input, DType dtype, Dim value) {
   return {.dtype = dtype, .shape = is_list ? Shape{1} : Shape{}, .contents = Contents{value}};
 }
 
+// A condition that is declared without a shape starts with that of the node's. Later ones are the body's own output.
+bool ConditionKeepsRank(const Inference& ctx, const Graph& body) {
+  const Value& condition = *body.inputs()[1];
+  const auto agrees = [&](const Value* source) { return !source || source->rank() == condition.rank(); };
+  const bool declared = condition.declared && condition.declared->shape;
+  return (declared || agrees(ctx.node.input(1))) && agrees(body.sink().input(0));
+}
+
+void InferLoopBody(Inference& ctx, const Graph& body, int num_carried) {
+  const Carried carried{.count = num_carried, .first_input = 2, .first_body_output = 1};
+  Value& condition = *body.inputs()[1];
+  if (ctx.state.loop_depth < kMaxWideningDepth) {
+    condition.SetFacts(LoopScalar(condition, DType::kBool, 1));
+    InferBody(ctx, body, carried);
+    if (ConditionKeepsRank(ctx, body)) return;
+  }
+  condition.SetFacts(Facts{.dtype = DType::kBool});
+  InferBody(ctx, body, carried);
+}
+
 void InferLoop(Inference& ctx) {
   const int num_carried = std::max(ctx.num_inputs() - 2, 0);
   const Graph* body = Subgraph(ctx, "body", 2 + num_carried, 1 + std::max(ctx.num_outputs(), num_carried));
   if (!body) return InferOpaqueSubgraphs(ctx);
   Value& iteration = *body->inputs()[0];
-  Value& condition = *body->inputs()[1];
   iteration.SetFacts(LoopScalar(iteration, DType::kInt64, body->model().dims.UnknownSize(iteration.id(), 0, body)));
-  condition.SetFacts(LoopScalar(condition, DType::kBool, 1));
-  InferBody(ctx, *body, {.count = num_carried, .first_input = 2, .first_body_output = 1});
+  InferLoopBody(ctx, *body, num_carried);
 
   const Value* goes_on = body->sink().input(0);
   const bool never_breaks =

@@ -1,5 +1,6 @@
 // Operators whose output has the shape of an input, or of several broadcast together; and integer arithmetic.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 
@@ -10,8 +11,16 @@ namespace {
 
 using Element = std::optional<Dim>;
 
+// A factor this large is a hash's, whose product is meant to wrap.
+bool HasHashFactor(Dim value) {
+  constexpr int64_t kLimit = 1 << 30;
+  const auto is_large = [](const DimTerm& term) { return term.coefficient > kLimit || term.coefficient < -kLimit; };
+  return !value.is_constant() && std::ranges::any_of(value.terms(), is_large);
+}
+
 // Sizes are taken to fit in 32 bits, and arithmetic on them not to overflow. Anything else must be proved to fit.
 bool Fits(Dim value, DType dtype) {
+  if (HasHashFactor(value)) return false;
   if (dtype == DType::kInt64) return true;
   if (!IsInteger(dtype) || dtype == DType::kUint64) return false;
   const int bits = BitWidth(dtype) - (IsSignedInteger(dtype) ? 1 : 0);
@@ -108,7 +117,11 @@ Element Quotient(Inference& ctx, Dim a, Dim b) {
 
 Element Remainder(Inference& ctx, Dim a, Dim b) {
   if (b == 0) return std::nullopt;
-  const Element quotient = ctx.Int("fmod") != 0 ? Quotient(ctx, a, b) : FloorDiv(a, b);
+  const bool truncates = ctx.Int("fmod") != 0;
+  // ONNX Runtime takes fmod of integers through doubles in some releases.
+  const auto rounds = [](Dim x) { return x.is_constant() && std::abs(static_cast<double>(x.offset())) >= 0x1p53; };
+  if (truncates && (rounds(a) || rounds(b))) return std::nullopt;
+  const Element quotient = truncates ? Quotient(ctx, a, b) : FloorDiv(a, b);
   return quotient ? Element(a - *quotient * b) : std::nullopt;
 }
 

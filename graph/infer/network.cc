@@ -33,8 +33,10 @@ void InferFusedMatMul(Inference& ctx) {
 void InferMatMulNBits(Inference& ctx) {
   const Shape* a = ctx.shape(0, 1);
   if (!a) return;
-  ctx.RequireEqual(a->back(), ctx.Int("K"), kInnerSizes);
-  ctx.out().shape.emplace(*a).back() = ctx.Int("N");
+  // The weights are [N, K], and MatMulBnb4 can take them untransposed.
+  const bool trans_b = ctx.Int("transB", 1) != 0;
+  ctx.RequireEqual(a->back(), ctx.Int(trans_b ? "K" : "N"), kInnerSizes);
+  ctx.out().shape.emplace(*a).back() = ctx.Int(trans_b ? "N" : "K");
 }
 
 void Gemm(Inference& ctx, int b_slot) {

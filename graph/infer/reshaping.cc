@@ -233,11 +233,12 @@ void InferSpaceToDepth(Inference& ctx) {
   ctx.out().shape = Shape{(*x)[0], (*x)[1] * block * block, FloorDiv((*x)[2], block), FloorDiv((*x)[3], block)};
 }
 
-// The axes that an operator with optional `axes` works on, counted from the front.
+// The axes that an operator with optional `axes` works on, counted from the front. An empty attribute means all.
 std::optional<Ints> AffectedAxes(Inference& ctx, size_t rank) {
   std::optional<Ints> axes = Ints(rank);
   std::iota(axes->begin(), axes->end(), 0);
-  if (ctx.node.Has("axes")) axes = ctx.node.GetInts("axes");
+  const Ints* attribute = ctx.node.Get<Ints>("axes");
+  if (attribute ? !attribute->empty() : ctx.node.Has("axes")) axes = ctx.node.GetInts("axes");
   for (size_t index = 0; axes && index < axes->size(); ++index) {
     const std::optional<int> axis = ctx.Axis((*axes)[index], rank);
     if (!axis) return std::nullopt;
@@ -318,6 +319,8 @@ void InferReduce(Inference& ctx) {
   }
 }
 
+bool ExceedsDouble(Dim value) { return value.is_constant() && std::abs(static_cast<double>(value.offset())) >= 0x1p53; }
+
 // For reductions of a list of sizes to one.
 void InferIntegerReduce(Inference& ctx) {
   InferReduce(ctx);
@@ -325,12 +328,16 @@ void InferIntegerReduce(Inference& ctx) {
   if (!input || input->empty() || ctx.in(0).dtype != DType::kInt64) return;
   if (!ctx.out().shape || ElementCount(*ctx.out().shape) != 1) return;
   const std::string& type = ctx.node.op().type;
+  // Newer runtimes add and multiply integers in doubles.
+  const bool may_round = type == "ReduceProd" || type == "ReduceSum";
+  if (may_round && std::ranges::any_of(*input, ExceedsDouble)) return;
   Dim result = input->front();
   for (const Dim element : std::span(*input).subspan(1)) {
     if (type == "ReduceProd") result = result * element;
     if (type == "ReduceSum") result = result + element;
     if (type == "ReduceMin") result = ctx.Smaller(result, element);
     if (type == "ReduceMax") result = ctx.Larger(result, element);
+    if (may_round && ExceedsDouble(result)) return;
   }
   if (result.is_constant() || !ConstantInts(*input)) ctx.out().contents = Contents{result};
 }

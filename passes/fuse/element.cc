@@ -308,7 +308,7 @@ Element ElementEvaluator::OfConcat(const Node& node, Shape index) {
 
 Element ElementEvaluator::OfTrilu(const Node& node, const Shape& index) {
   const std::optional<Dim> offset = node.input(1) ? SingleInteger(node.input(1)) : 0;
-  if (!offset) return {};
+  if (!offset || index.size() < 2) return {};
   const Dim diagonal = index.end()[-1] - index.end()[-2];
   const std::optional<bool> kept =
       node.GetInt("upper") != 0 ? IsAtLeast(diagonal, *offset) : IsAtLeast(*offset, diagonal);

@@ -253,7 +253,7 @@ Lowered PadEveryAxis(Node& node, Builder& b) {
 
 Lowered ResizeEveryAxis(Node& node, Builder& b) {
   const std::optional<Ints> axes = node.GetInts("axes");
-  if (!axes) return Kept();
+  if (!axes || axes->empty()) return node.RemoveAttribute("axes"), Kept();  // An empty list means all.
   if (!IsEmpty(node.input(1))) return Unsupported("it has both axes and a region of interest");
   const int rank = node.input(0)->rank().value_or(0);
   const size_t slot = IsEmpty(node.input(2)) ? 3 : 2;
@@ -270,6 +270,16 @@ Lowered ResizeEveryAxis(Node& node, Builder& b) {
 Lowered DropUnitDilations(Node& node, Builder&) {
   if (AllAre(node.GetInts("dilations").value_or(Ints()), 1)) node.RemoveAttribute("dilations");
   return Kept();
+}
+
+// Where a stride exceeds the window, SAME can call for less than no padding, which older kernels refuse.
+Lowered AveragePoolBelow19(Node& node, Builder& b) {
+  const Ints kernel = node.GetInts("kernel_shape").value_or(Ints());
+  const Ints strides = node.GetInts("strides").value_or(kernel);
+  if (node.GetString("auto_pad").starts_with("SAME") && !std::ranges::equal(strides, kernel, std::less_equal())) {
+    return Unsupported("it has both auto_pad and a stride that exceeds its window");
+  }
+  return DropUnitDilations(node, b);
 }
 
 // From opset 22, ceil_mode adds no window that starts in the padding, and an average does not count what lies beyond
@@ -420,7 +430,7 @@ constexpr auto kChanges = std::to_array<OpsetChange>({
     {"ScatterElements", 18, kDown, RefuseNewerModes},
     {"ScatterND", 18, kDown, RefuseNewerModes},
     {"Split", 18, kDown, SplitBySizes},
-    {"AveragePool", 19, kDown, DropUnitDilations},
+    {"AveragePool", 19, kDown, AveragePoolBelow19},
     {"Cast", 19, kDown, DropSaturate},
     {"CastLike", 19, kDown, DropSaturate},
     {"Pad", 19, kDown, RefuseNewerModes},

@@ -129,7 +129,11 @@ Outcome UnfoldSingleTrip(Node& loop, Rewriter& rw) {
   if (!body || !RunsOnce(loop, *body)) return Outcome::kNoMatch;
   std::vector<Value*> inputs = InputsOf(loop);
   inputs[0] = ControlValue(*body->inputs()[0], DType::kInt64, 0, rw);
-  inputs[1] = ControlValue(*body->inputs()[1], DType::kBool, 1, rw);
+  // Without a declared shape, the body's condition has that of the node's.
+  const Value& condition = *body->inputs()[1];
+  if (!inputs[1] || (condition.declared && condition.declared->shape)) {
+    inputs[1] = ControlValue(condition, DType::kBool, 1, rw);
+  }
   std::optional<std::vector<Value*>> outputs = Unfold(*body, inputs, loop);
   if (!outputs) return rw.Decline("the body has a defect");
   const std::span<Value*> results = std::span(*outputs).subspan(kBodyControlOutputs);

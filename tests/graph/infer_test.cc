@@ -98,6 +98,28 @@ TEST_CASE("Sizes flow through integer tensors") {
   });
 }
 
+TEST_CASE("Integers that a runtime wraps or rounds have no known contents") {
+  CheckFactsOfY({
+      {"int64[1] x", "c = Concat<axis = 0>(x, l1) k = Constant<value_int = 4294967297>() m = Mul(c, k) y = Mod(m, k)",
+       "int64[2]{?,0}"},
+      {"float[A] x", "s = Shape(x) c = Cast<to = 6>(s) k = Constant<value = int32 {1103515245}>() y = Mul(c, k)",
+       "int32[1]"},
+      {"float[A] x", "k = Constant<value_ints = [9007199254740993, 2]>() y = ReduceSum(k)", "int64[1]"},
+      {"float[A] x", "k = Constant<value_ints = [3002399751580331, 3]>() y = ReduceProd(k)", "int64[1]"},
+      {"float[A] x", "k = Concat<axis = 0>(last, l2) y = ReduceMin(k)", "int64[1]{2}"},
+      {"float[A] x", "y = Mod<fmod = 1>(last, l2)", "int64[1]"},
+      {"float[A] x", "y = Mod(last, l2)", "int64[1]{1}"},
+  });
+}
+
+TEST_CASE("A Resize with an empty list of axes resizes them all") {
+  CheckFactsOfY({
+      {"float[A,2] x", R"(k = Constant<value_floats = [1.0, 2.0]>() y = Resize<axes: ints = []>(x, "", k))",
+       "float[A,4]"},
+      {"float[A] x", R"(y = Resize<axes: ints = []>(x, "", "", l4))", "float[4]"},
+  });
+}
+
 TEST_CASE("A slice's size is stated only where the signs of its bounds are known") {
   CheckFactsOfY({
       {"float[A] x", "y = Slice(x, l0, last)", "float[A]"},
@@ -183,6 +205,20 @@ TEST_CASE("Control flow gives the shapes that every path has") {
   });
 }
 
+TEST_CASE("A Loop's condition has a rank only if every iteration gives it the same") {
+  CheckFactsOfY({
+      {"bool[1] go", R"(y = Loop(i3, go) <body = b (int64 i, bool[1] c) => (bool[] d, bool[1] s) {
+         d = Identity(c) s = Not(c) }>)",
+       "bool[?,1]"},
+      {"bool[1] go", R"(y = Loop(i3, go) <body = b (int64 i, bool[] c) => (bool[] d, bool[] s) {
+         d = Identity(c) s = Not(c) }>)",
+       "bool"},
+      {"bool[1] go, float x", R"(y = Loop(i3, yes, x) <body = b (int64 i, bool c, float[] v) => (bool[] d, float[] w) {
+         d = And(c, go) w = Where(c, v, v) }>)",
+       "float"},
+  });
+}
+
 TEST_CASE("Deeply nested loops do not take exponential time") {
   std::string body = "w0 = Concat<axis = 0>(v0, x)";
   for (int level = 0; level < 24; ++level) {
@@ -200,6 +236,9 @@ TEST_CASE("Fused and quantized operators have shapes") {
   CheckFactsOfY({
       {"float[B,S,32] a, uint8[8,1,16] w, float[8] s",
        "y = com.microsoft.MatMulNBits<K = 32, N = 8, block_size = 32, bits = 4>(a, w, s)", "float[B,S,8]"},
+      {"float[B,16] a, uint8[256] w, float[32] s",
+       "y = com.microsoft.MatMulBnb4<K = 32, N = 16, block_size = 16, quant_type = 1, transB = 0>(a, w, s)",
+       "float[B,32]"},
       {"float[B,S,8] q, float[B,2,P,4] p",
        R"(o, y, v = com.microsoft.MultiHeadAttention<num_heads = 2>(q, q, q, "", "", "", p, p))", "float[B,2,S+P,4]"},
       {"float[B,4,S,8] q, float[B,2,T,8] k, float[B,2,T,6] v", "y = Attention(q, k, v)", "float[B,4,S,6]", 23},

@@ -157,5 +157,9 @@ TEST_CASE("A rotary embedding needs one angle for both columns of a pair") {
   CHECK_THAT(RunPass("fuse", near_miss).model, IsSameGraphAs(near_miss));
 }
 
+TEST_CASE("A Trilu of a list proves no pattern") {
+  CHECK(Prove("early = Less(keys, total) seen = Trilu(early)") == "no pattern");
+}
+
 }  // namespace
 }  // namespace ortopt

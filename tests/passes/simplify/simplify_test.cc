@@ -54,6 +54,36 @@ TEST_CASE("Constants end up in the main graph, once") {
   CHECK(run.model->opsets().size() == 1);
 }
 
+TEST_CASE("Twins are found however many readers their operand has") {
+  for (const int count : {3, 8, 9, 40}) {
+    // The second run reads a twin of `a`, so the readers of `a` grow in number while they are visited.
+    std::string body = "a = Tanh(x)", sum = "y = Sum(x";
+    for (const std::string_view run : {"a", "b"}) {
+      if (run == "b") body += " b = Tanh(x)";
+      for (int i = 0; i < count; ++i) {
+        absl::SubstituteAndAppend(&body, " $0$1 = Elu<alpha = $1.5>($0)", run, i);
+        absl::StrAppend(&sum, ", ", run, i);
+      }
+    }
+    const TestRun run =
+        RunPass("simplify", Text(absl::StrCat("(float[2] x) => (float[2] y) {", body, " ", sum, ") }")));
+    CHECK(CountOps(*run.model, "Elu") == count);
+  }
+}
+
+TEST_CASE("An empty tensor whose sizes overflow does not become a constant") {
+  const TestRun run =
+      RunPass("simplify", Text(R"(() => (y) <int64[0] x = {}, int64[3] s = {0, 4294967296, 4294967296}> {
+    y = Reshape(x, s) })"));
+  CHECK(CountOps(*run.model, "Reshape") == 1);
+}
+
+TEST_CASE("A loop that runs once gives its body the condition's own shape") {
+  const TestRun run = RunPass("simplify", Text(R"(() => (y) <int64 one = {1}, bool[1] go = {1}> {
+    y = Loop(one, go) <body = b (int64 i, bool[] c) => (bool[] d, bool[] s) { d = Identity(c) s = Not(c) }> })"));
+  CHECK(ToString(run.model->graph().outputs()[0]->shape().value()) == "[1, 1]");
+}
+
 TEST_CASE("Constants that only unknown operators read are shared too") {
   const TestRun run = RunPass("simplify", Text(R"((float[2] x) => (y) <float[2] a = {1,2}, float[2] b = {1,2}> {
     t = local.Op(x, a)  y = local.Op(t, b) })"));
