@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "graph/errors.h"
 #include "graph/infer.h"
+#include "passes/repair/runtime_faults.h"
 #include "passes/stopwatch.h"
 
 namespace ortopt {
@@ -26,13 +27,14 @@ absl::Status Timed(absl::Status (*check)(Model&), Model& model, PassResult& resu
   return status;
 }
 
-absl::Status RunStep(Model& model, const Step& step, const Target& target, bool runs_again, PassResult& result) {
+absl::Status RunStep(Model& model, const Step& step, PassContext context, const ExactWeights* exact,
+                     PassResult& result) {
   const Stopwatch stopwatch;
   const int64_t revision = model.revision();
-  PassContext context{target, result.report, runs_again};
   if (const absl::Status status = step.pass->run(model, step.options, context); !status.ok()) {
     return InContext(result.name, status);
   }
+  if (exact) KeepProductsExact(*exact, model, context);
   result.seconds = stopwatch.seconds();
   if (const absl::Status status = Timed(Validate, model, result); !status.ok()) {
     return BrokenBy(absl::StrCat("pass '", result.name, "'"), status);
@@ -55,6 +57,7 @@ absl::StatusOr<std::vector<PassResult>> RunSteps(Model& model, std::span<const S
   std::vector<PassResult> results;
   std::vector<std::string> editors;
   int64_t nodes = CountNodes(model);
+  const ExactWeights exact = FindExactWeights(model);
   for (const Step& step : steps) {
     if (hooks.before) {
       ABSL_RETURN_IF_ERROR(hooks.before(step));
@@ -63,7 +66,8 @@ absl::StatusOr<std::vector<PassResult>> RunSteps(Model& model, std::span<const S
     PassResult& result = results.back();
     const auto is_same_pass = [&](const Step& other) { return other.pass->name == step.pass->name; };
     const bool runs_again = std::ranges::any_of(steps.subspan(results.size()), is_same_pass);
-    ABSL_RETURN_IF_ERROR(RunStep(model, step, target, runs_again, result));
+    ABSL_RETURN_IF_ERROR(
+        RunStep(model, step, {target, result.report, runs_again}, &step == &steps.back() ? &exact : nullptr, result));
     nodes = result.nodes_after;
     if (result.changed) editors.push_back(absl::StrCat("'", result.name, "'"));
     if (hooks.after) {

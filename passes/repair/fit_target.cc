@@ -9,6 +9,7 @@
 #include "graph/infer.h"
 #include "passes/dead_code.h"
 #include "passes/inline.h"
+#include "passes/match.h"
 #include "passes/registry.h"
 #include "passes/repair/convert_opset.h"
 #include "passes/repair/downgrade_ir.h"
@@ -26,12 +27,6 @@ constexpr int kMaxRounds = 8;
 
 bool IsContrib(const Op& op) {
   return op.domain.starts_with(kContribDomain) || (op.signature && op.signature->is_contrib);
-}
-
-bool AnyNode(const Graph& graph, absl::FunctionRef<bool(const Node&)> holds) {
-  bool found = false;
-  ForEachNode(graph, [&](const Node& node) { found = found || holds(node); });
-  return found;
 }
 
 // Under `auto`, what cannot be fitted is only noted.
@@ -108,7 +103,7 @@ absl::Status FitOtherImports(Model& model, const Target& target, PassReport& rep
 class NodeFitter {
  public:
   NodeFitter(Model& model, const Target& target, PassReport& report)
-      : target_(target), report_(report), builder_(model) {}
+      : target_(target), report_(report), builder_(model), first_new_id_(model.num_node_ids()) {}
 
   // Fails at the first node that cannot be fitted, unless the target is `auto`.
   absl::Status Sweep(Graph& graph) {
@@ -116,6 +111,7 @@ class NodeFitter {
       if (node.stale()) InferNode(node).IgnoreError();
       for (Graph* subgraph : node.Subgraphs()) ABSL_RETURN_IF_ERROR(Sweep(*subgraph));
       const std::optional<std::string> reason = WhyItWillNotRun(node, target_);
+      if (!reason && target_.standard_only() && node.id() >= first_new_id_) WidenIfWithoutKernel(node);
       if (!reason || given_up_.contains(&node)) continue;
       const absl::Status status = Fit(node);
       if (status.ok()) continue;
@@ -145,6 +141,13 @@ class NodeFitter {
     return absl::OkStatus();
   }
 
+  // What a contrib operator is spelled out in must still load wherever the source did.
+  void WidenIfWithoutKernel(Node& node) {
+    const std::optional<Obstacle> obstacle = WorstObstacle(node, target_.runtimes());
+    if (!obstacle || obstacle->kind != Obstacle::Kind::kNoKernel) return;
+    ComputeInWiderType(node, builder_, [&](const Node& wide) { return !WorstObstacle(wide, target_.runtimes()); });
+  }
+
   // Keeps the operator, where another form of it runs.
   bool Mend(Node& node, Obstacle::Kind kind) {
     const auto runs = [&](const Node& candidate) { return !WorstObstacle(candidate, target_.runtimes()); };
@@ -157,6 +160,7 @@ class NodeFitter {
   const Target& target_;
   PassReport& report_;
   Builder builder_;
+  int first_new_id_;
   absl::flat_hash_set<const Node*> given_up_;
   absl::flat_hash_set<std::string> reasons_noted_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -11,14 +12,14 @@
 #include "passes/dead_code.h"
 #include "passes/emit.h"
 #include "passes/match.h"
+#include "passes/repair/opset_changes.h"
 #include "passes/rewriter.h"
 #include "passes/runtime/kernels.h"
 #include "passes/shape_builder.h"
+#include "passes/simplify/rules.h"
 
 namespace ortopt {
 namespace {
-
-using Values = std::vector<Value*>;
 
 // A scale that is an input can be declared with any size.
 constexpr int64_t kMaxZeros = 1 << 24;
@@ -128,12 +129,40 @@ Outcome HideSigmoid(Node& product, Rewriter& rw) {
   return Outcome::kNoMatch;
 }
 
+// It takes the square root of a mean of squares for part of a norm, even if the mean drops its axes.
+Outcome HideMeanFromNorm(Node& mean, Rewriter& rw) {
+  Node* sum = SoleReader(mean.output());
+  const Node* root = sum && sum->Is("Add") ? SoleReader(sum->output()) : nullptr;
+  const Node* quotient = root && root->Is("Sqrt") ? SoleReader(root->output()) : nullptr;
+  if (mean.GetInt("keepdims") != 0 || !quotient || !(quotient->Is("Div") || quotient->Is("Reciprocal"))) {
+    return Outcome::kNoMatch;
+  }
+  rw.InsertBefore(*sum);
+  return rw.ReplaceInput(*sum, mean.output()->uses()[0].slot, rw.Add("Sum", {mean.output()}),
+                         SameShape::kByConstruction);
+}
+
 // Its fusion of a Relu into a Clip fails for doubles and integers.
 Outcome KeepReluFromClip(Node& clip, Rewriter& rw) {
   const Node* relu = ProducedBy(clip.input(0), "Relu");
   const DType dtype = clip.input(0)->dtype();
   if (!relu || !clip.input(1) || !(dtype == DType::kDouble || IsInteger(dtype))) return Outcome::kNoMatch;
-  return rw.ReplaceInput(clip, 0, rw.Add("Max", {relu->input(0), rw.Scalar(dtype, 0)}), SameShape::kByConstruction);
+  return rw.ReplaceInput(clip, 0, rw.Add("Clip", {relu->input(0), rw.Scalar(dtype, 0)}), SameShape::kByConstruction);
+}
+
+// Up to 1.31, a Split by num_outputs fails if the axis has fewer elements than that. Where the target was not named,
+// the source does too.
+Outcome SplitShortAxisBySizes(Node& split, Rewriter& rw) {
+  const Target& target = rw.target();
+  if (!split.Has("num_outputs") || target.is_auto() || target.standard_only() ||
+      !Includes(target, Releases::Before(32))) {
+    return Outcome::kNoMatch;
+  }
+  const std::optional<Shape>& shape = split.input(0)->shape();
+  const std::optional<int> axis = NormalizeAxis(split.GetInt("axis").value_or(0), split.input(0)->rank().value_or(0));
+  if (axis && (*shape)[*axis].lower_bound() >= std::ssize(split.outputs())) return Outcome::kNoMatch;
+  const Lowering by_sizes = FindOpsetChange("Split", 18, OpsetChange::Direction::kDown)->prepare;
+  return Builder(rw.model()).Lower(split, by_sizes).value_or(false) ? Outcome::kRewritten : Outcome::kNoMatch;
 }
 
 // Up to 1.19, a Min or Max of float16 writes past the end of its result if it broadcasts along only some axes.
@@ -257,6 +286,27 @@ Outcome DequantizeLast(Node& move, Rewriter& rw) {
   return rw.ReplaceNode(move, rw.AddCopy(*dequantize, std::move(operands)), SameShape::kByConstruction);
 }
 
+bool IsProduct(const Node* node) { return node && (node->Is("MatMul") || node->Is("Gemm")); }
+
+// The constant matrix that the node dequantizes, or null.
+TensorPtr QuantizedMatrix(const Node& node) {
+  return node.Is("DequantizeLinear") && node.input(0)->rank() == 2 ? node.input(0)->constant() : nullptr;
+}
+
+// Whether the runtime would fuse the node into a product. It gets rid of some nodes between them first.
+bool FeedsOnlyProduct(const Node& dequantize) {
+  constexpr auto kLookedThrough = std::to_array<std::string_view>({"Cast", "Dropout", "Identity", "Transpose"});
+  const Node* reader = SoleReader(dequantize.output());
+  while (reader && std::ranges::count(kLookedThrough, reader->op().name) > 0) reader = SoleReader(reader->output());
+  return dequantize.input(0)->has_one_use() && IsProduct(reader);
+}
+
+// With quantized activations, the runtime has an exact kernel.
+Outcome HideDequantizedWeight(Node& product, Rewriter& rw) {
+  if (ProducedBy(product.input(0), "DequantizeLinear")) return Outcome::kNoMatch;
+  return rw.ReplaceInput(product, 1, rw.Add("Sum", {product.input(1)}), SameShape::kByConstruction);
+}
+
 // The numbers of elements of the values that are computed and read.
 struct ElementCounts {
   explicit ElementCounts(Model& model) {
@@ -295,12 +345,32 @@ Outcome ReadSpareOutputs(Node& node, Rewriter& rw) {
 
 }  // namespace
 
-bool HidesTranspose(const Node& sum, const Target& target) {
+ExactWeights FindExactWeights(const Model& source) {
+  ExactWeights weights;
+  ForEachNode(source.graph(), [&](const Node& node) {
+    if (TensorPtr matrix = QuantizedMatrix(node); matrix && !FeedsOnlyProduct(node)) weights.insert(std::move(matrix));
+  });
+  return weights;
+}
+
+void KeepProductsExact(const ExactWeights& weights, Model& model, PassContext& context) {
+  if (weights.empty() || !context.target.includes_cpu()) return;
+  const Rule rule{"hide-dequantize", {}, HideDequantizedWeight};
+  Rewriter rewriter(model, context);
+  ForEachNode(model.graph(), [&](const Node& node) {
+    Node* reader =
+        weights.contains(QuantizedMatrix(node)) && FeedsOnlyProduct(node) ? SoleReader(node.output()) : nullptr;
+    if (IsProduct(reader) && reader->input(1) == node.output()) rewriter.Apply(rule, *reader);
+  });
+}
+
+bool HidesFromMatMul(const Node& sum, const Target& target) {
+  if (ProducedBy(sum.input(0), "DequantizeLinear")) return IsProduct(SoleReader(sum.output()));
   return NeedsHiding(sum.input(0), target) && std::ranges::any_of(sum.output()->uses(), IsMatMul, &Use::node);
 }
 
 void AvoidRuntimeFaults(Model& model, PassContext& context) {
-  const std::vector<Rule> rules = {
+  std::vector<Rule> rules = {
       {"keep-empty-operand", {"Add", "Sub", "Mul", "Div"}, KeepEmptyOperand},
       {"rank-of-scale", {"Mul", "Div"}, RaiseRankBeforeScaling},
       {"zero-norm-bias", {"LayerNormalization"}, AddZeroBias},
@@ -308,17 +378,24 @@ void AvoidRuntimeFaults(Model& model, PassContext& context) {
       {"shield-captured-cast", {"Cast"}, ShieldCapturedCast},
       {"hide-transpose", {"MatMul"}, HideTranspose},
       {"hide-sigmoid", {"Mul"}, HideSigmoid},
-      {"relu-as-max", {"Clip"}, KeepReluFromClip},
+      {"relu-as-clip", {"Clip"}, KeepReluFromClip},
+      {"split-by-sizes", {"Split"}, SplitShortAxisBySizes},
+      {"hide-mean", {"ReduceMean"}, HideMeanFromNorm},
       {"widen-extreme", {"Min", "Max"}, WidenBroadcastingExtreme},
       {"compute-copied-size", {"Reshape"}, ComputeCopiedSize},
       {"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast},
   };
+  const bool lends_freed_buffers = Includes(context.target, Releases::Before(19));
+  // For a pipeline without simplify. In spelling out a CastLike, those releases leave its second operand unread. They
+  // also fail on a reduction that has nothing to do.
+  std::ranges::copy_if(IdleNodeRules(), std::back_inserter(rules), [&](const Rule& rule) {
+    return lends_freed_buffers && (rule.name == "cast-like" || rule.name == "idle-reduction");
+  });
   absl::flat_hash_map<std::string_view, std::vector<const Rule*>> rules_by_root;
   for (const Rule& rule : rules) {
     for (const std::string_view root : rule.roots) rules_by_root[root].push_back(&rule);
   }
   const Rule read_spare{"read-spare-output", {}, ReadSpareOutputs};
-  const bool lends_freed_buffers = Includes(context.target, Releases::Before(19));
   const int64_t revision = model.revision();
   Rewriter rewriter(model, context);
   // One sweep, since what a rule leaves needs no other.

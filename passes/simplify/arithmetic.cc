@@ -153,7 +153,7 @@ Outcome DropIdempotent(Node& node, Rewriter& rw) {
   } else if (node.Is("Ceil") || node.Is("Floor") || node.Is("Round")) {
     idle = IsWhole(x);
   } else if (node.Is("Sum") || node.Is("Mean")) {
-    idle = node.inputs().size() == 1 && !(node.Is("Sum") && HidesTranspose(node, rw.target()));
+    idle = node.inputs().size() == 1 && !(node.Is("Sum") && HidesFromMatMul(node, rw.target()));
   } else {
     idle = std::ranges::count(node.inputs(), x) == std::ssize(node.inputs());
   }

@@ -51,7 +51,8 @@ Outcome MakeTargetConstant(Node& node, Rewriter& rw) {
 
 Outcome MakeExpansionConstant(Node& node, Rewriter& rw) {
   const std::optional<Shape>& from = node.input(0)->shape();
-  if (node.input(1)->constant() || !from || !node.output()->shape()) return Outcome::kNoMatch;
+  if (node.input(1)->constant() || !from || !node.output()->shape() || IsBetweenQuantizers(node))
+    return Outcome::kNoMatch;
   const std::optional<Ints> operand = ConstantInts(ExpandOperand(*from, *node.output()->shape()));
   return operand ? rw.ReplaceNode(node, rw.AddCopy(node, {node.input(0), rw.IntList(*operand)})) : Outcome::kNoMatch;
 }

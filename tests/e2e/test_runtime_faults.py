@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from harness import NEWEST, RUNTIMES, assert_same_outputs, count_operators, normal, optimize, save_model
+from harness import NEWEST, OLDEST, RUNTIMES, assert_same_outputs, count_operators, normal, optimize, save_model
 
 ROW = "g (float[4] p, float[4] q) => (float[4] u, float[4] v) { u = Add(p, q) v = Neg(q) }"
 CODES = np.arange(8).reshape(2, 4)
+WEIGHT = "<int8[4,2] w = {3, -4, 2, 0, 5, -4, -5, 3}, float scale = {0.125}, int8 zero = {5}>"
 
 # The opset, the graph, its feed, and the passes if not the default ones.
 CASES = {
@@ -30,6 +31,41 @@ CASES = {
         "(double[N] x) => (double[N] y) { s = Sigmoid(x) n = Neg(s) m = Neg(n) y = Mul(x, m) }",
         {"x": normal(3, dtype=np.float64)},
         None,
+    ),
+    "a Relu before a Clip of int8": (
+        20,
+        """(int8[3] x) => (int8[3] y) <int8 low = {3}, int8 high = {2}> {
+            r = Relu(x) m = Transpose(r) y = Clip(m, low, high) }""",
+        {"x": np.array([-1, 1, 3], np.int8)},
+        None,
+    ),
+    "a quantized weight with a dead reader": (
+        17,
+        f"""(float[N,4] x) => (float[N,2] y) {WEIGHT} {{
+            d = DequantizeLinear(w, scale, zero) dead = Relu(d) y = MatMul(x, d) }}""",
+        {"x": normal(3, 4)},
+        None,
+    ),
+    "a quantized weight in twin products": (
+        17,
+        f"""(float[N,4] x) => (float[N,2] y) {WEIGHT} {{
+            d = DequantizeLinear(w, scale, zero) p = MatMul(x, d) q = MatMul(x, d) y = Mul(p, q) }}""",
+        {"x": normal(3, 4)},
+        None,
+    ),
+    "a mean that drops its axis before a square root": (
+        17,
+        """(float[2,2] x) => (float[2,2] y) <float two = {2}, float epsilon = {0.00001}, float[2] w = {0.75, -0.25}> {
+            p = Pow(x, two) m = ReduceMean<axes = [-1], keepdims = 0>(p) a = Add(m, epsilon) r = Sqrt(a)
+            dead = Neg(r) n = Div(x, r) y = Mul(n, w) }""",
+        {"x": normal(2, 2)},
+        None,
+    ),
+    "a reduction with nothing to do": (
+        18,
+        "(float[N,4] x) => (float[N,4] y) { r = ReduceSum<noop_with_empty_axes = 1>(x) y = Neg(r) }",
+        {"x": normal(2, 4)},
+        ["fuse"],
     ),
     "a Relu before a Clip of doubles": (
         25,
@@ -145,3 +181,24 @@ def test_a_broadcasting_extreme_of_float16_overwrites_nothing(tmp_path, op):
     for runtime in RUNTIMES:
         np.testing.assert_equal(runtime.run(result, feed), NEWEST.run(source, feed))
     assert count_operators(optimize(source, "--target", "ort-1.20"))["Cast"] == 0
+
+
+def test_a_weight_that_the_runtime_fuses_in_the_source_is_left_to_it(tmp_path):
+    text = f"""<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x) => (float[N,2] y) {WEIGHT} {{
+        d = DequantizeLinear(w, scale, zero) i = Identity(d) y = MatMul(x, i) }}"""
+    assert count_operators(optimize(save_model(tmp_path, text))) == {"DequantizeLinear": 1, "MatMul": 1}
+
+
+def test_a_split_of_a_short_axis_runs_on_the_named_release(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 18]> g (float[N] x) => (float[?] a, float[?] b) {
+        a, b = Split<num_outputs = 2>(x) }"""
+    got = OLDEST.run(optimize(save_model(tmp_path, text), "--target", "ort-1.16"), {"x": np.ones(1, np.float32)})
+    assert (got["a"].tolist(), got["b"].tolist()) == ([1], [])
+
+
+def test_a_float16_skip_norm_in_standard_operators_loads_where_the_source_did(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 18, "com.microsoft" : 1]>
+        g (float16[2,3,4] x, float16[2,3,4] skip, float16[4] w) => (float16[2,3,4] y) {
+        y = com.microsoft.SkipLayerNormalization<epsilon = 0.1>(x, skip, w) }"""
+    source = save_model(tmp_path, text)
+    assert_same_outputs(source, optimize(source, "--target", "onnx"), rtol=1e-2, atol=1e-2)

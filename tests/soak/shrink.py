@@ -59,8 +59,13 @@ def _candidates(checker: Checker, model: onnx.ModelProto, feeds: list[Feed]) -> 
         yield model, [feed]
 
 
+def _size(case: Case) -> tuple[int, int, int]:
+    return len(case[0].graph.node), len(case[0].graph.output), len(case[1])
+
+
 def shrink(checker: Checker, case: Case, arguments: list[str], kind: str) -> Case:
-    candidates = _candidates(checker, *case)
+    # Two outputs of one node could otherwise take turns for ever.
+    candidates = (other for other in _candidates(checker, *case) if _size(other) < _size(case))
     checker.save([])
     with suppress(RunError):
         while batch := list(islice(candidates, 16)):
