@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,7 +21,6 @@ OWN_LIMIT_SECONDS = 600
 MAX_RUNS = 9
 # A tool is run again until it has used this much time, so slow ones, whose times vary least, run once.
 ENOUGH_SECONDS = 4
-TIMED_OUT = 124  # The exit status of `timeout`.
 COST_HEADERS = ("tool", "seconds", "/ ortopt", "peak memory", "/ ortopt")
 
 Command = list[str | Path]
@@ -56,22 +57,33 @@ def peer(name: str, case: Case, settings: Settings) -> Tool:
     return Tool([sys.executable, peers.__file__, name, case.model, result], settings.limit_seconds)
 
 
-def _run_once(tool: Tool, scratch: Path) -> Cost:
+def _run_once(tool: Tool, scratch: Path, with_memory: bool) -> Cost:
     folder, peak = scratch / "timed", scratch / "peak.txt"
     folder.mkdir()
     os.sync()  # Otherwise this run pays for writing out what the last one left in the page cache.
     # A child of this process would report our own peak as its least; GNU time is small.
-    meter: Command = [TOOLS / "time", "--quiet", "--format=%M", f"--output={peak}", "timeout", str(tool.limit_seconds)]
+    meter: Command = [TOOLS / "time", "--quiet", "--format=%M", f"--output={peak}"] if with_memory else []
     start = time.perf_counter()
-    done = subprocess.run(meter + tool.command, cwd=folder, capture_output=True, text=True, errors="replace")
-    seconds = time.perf_counter() - start
+    child = subprocess.Popen(
+        meter + tool.command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, process_group=0
+    )
+    # `timeout` as a command or as an argument would add a millisecond or two to each run.
+    limit = threading.Timer(tool.limit_seconds, os.killpg, (child.pid, signal.SIGKILL))
+    limit.start()
+    try:
+        errors = child.communicate()[1].decode(errors="replace")
+        seconds = time.perf_counter() - start
+    finally:
+        limit.cancel()
+        if child.poll() is None:
+            os.killpg(child.pid, signal.SIGKILL)
     shutil.rmtree(folder)
-    if done.returncode == TIMED_OUT:
+    if seconds >= tool.limit_seconds:
         return Cost(seconds, 0, f"over {tool.limit_seconds:g}")
-    if done.returncode:
-        progress(f"exit status {done.returncode}: {done.stderr.strip()[-300:]}")
+    if child.returncode:
+        progress(f"exit status {child.returncode}: {errors.strip()[-300:]}")
         return Cost(seconds, 0, "fails")
-    return Cost(seconds, 1024 * int(peak.read_text()))
+    return Cost(seconds, 1024 * int(peak.read_text()) if with_memory else 0)
 
 
 def _is_settled(tool: Tool, runs: list[Cost]) -> bool:
@@ -80,12 +92,15 @@ def _is_settled(tool: Tool, runs: list[Cost]) -> bool:
 
 
 def measure(tools: dict[str, Tool], settings: Settings, max_runs: int = MAX_RUNS) -> dict[str, Cost]:
-    """Runs the tools in turns, so that a drift in the machine's speed hits all alike. Median time, highest peak."""
+    """Runs the tools in turns, so that a drift in the machine's speed hits all alike. Gives the median time.
+
+    Only the first run measures memory, since the meter takes a millisecond itself.
+    """
     runs: dict[str, list[Cost]] = {name: [] for name in tools}
     for _ in range(max_runs):
         for name, tool in tools.items():
             if not _is_settled(tool, runs[name]):
-                runs[name].append(_run_once(tool, settings.scratch))
+                runs[name].append(_run_once(tool, settings.scratch, with_memory=not runs[name]))
                 progress(f"{name}: {runs[name][-1].seconds:.3f} s")
     return {
         name: Cost(statistics.median(c.seconds for c in costs), max(c.peak_bytes for c in costs), costs[-1].failure)

@@ -22,11 +22,12 @@ class RunError(Exception):
 
 
 def open_session(model: Path, optimize: bool = False, threads: int = 1) -> ort.InferenceSession:
-    """`optimize` leaves the runtime's own graph optimizations on, as they are by default."""
+    """`optimize` leaves the runtime's own graph optimizations on, as they are by default. 0 threads is its default."""
     options = ort.SessionOptions()
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Idle threads would slow the next session.
     options.log_severity_level = 4
     return ort.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
 
