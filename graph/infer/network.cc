@@ -211,7 +211,19 @@ void Convolution(Inference& ctx, int weights_slot, bool transposed = false) {
   SetChannelsFirst(ctx, std::move(output));
 }
 
+// No runtime takes other windows, and rules compute with them.
+void CheckWindow(Inference& ctx) {
+  constexpr int64_t kLimit = 1 << 30;
+  for (const std::string_view name : {"kernel_shape", "strides", "dilations", "pads"}) {
+    const Ints* numbers = ctx.node.Get<Ints>(name);
+    const auto fits = [&](int64_t number) { return number >= (name == "pads" ? -kLimit : 1) && number <= kLimit; };
+    if (numbers && !std::ranges::all_of(*numbers, fits))
+      ctx.Fail(Inference::Defect::kOther, "attribute %s is out of range", name);
+  }
+}
+
 void InferPool(Inference& ctx) {
+  CheckWindow(ctx);
   std::optional<Shape> shape = ChannelsFirst(ctx);
   if (!shape) return;
   for (size_t index = 0, count = shape->size() - 2; index < count; ++index) {

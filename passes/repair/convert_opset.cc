@@ -152,6 +152,15 @@ absl::Status AdaptAttributes(Node& node, Builder& b, const Signature& from, cons
   return absl::OkStatus();
 }
 
+absl::Status RequireInputs(const Node& node, const Signature& signature) {
+  for (size_t slot = 0; slot < signature.inputs.size(); ++slot) {
+    const Signature::Parameter& parameter = signature.inputs[slot];
+    if (node.input(slot) || parameter.arity != Signature::Parameter::Arity::kSingle) continue;
+    return Unsupported("its input '", parameter.name, "' is missing");
+  }
+  return absl::OkStatus();
+}
+
 class Converter {
  public:
   Converter(Model& model, int64_t goal, PassReport& report)
@@ -269,6 +278,7 @@ class Converter {
       ABSL_RETURN_IF_ERROR(AdaptLegacyNode(node, builder_, from_).status());
     }
     if (change && change->adapt) {
+      ABSL_RETURN_IF_ERROR(RequireInputs(node, before));
       Lowered results = change->adapt(node, builder_);
       if (!results.ok() || !results->empty()) return results;
     }
@@ -323,7 +333,7 @@ Releases ReleasesToKeep(const Model& model, const Target& target, int64_t opset)
 }
 
 // An operator can have kernels for fewer types at one opset than at another. CUDA falls back to the CPU's, but may have
-// its own, so for it nothing is refused.
+// its own for floats, so for it those are not refused.
 absl::Status RestoreKernels(Model& model, Releases releases, PassContext& context) {
   Builder builder(model);
   const auto runs = [&](const Node& node) { return (releases - WithKernel(node)).empty(); };
@@ -341,10 +351,11 @@ absl::Status RestoreKernels(Model& model, Releases releases, PassContext& contex
         rewrote = true;
         continue;
       }
-      if (!context.target.includes_cpu()) continue;
+      if (!context.target.includes_cpu() && node->output() && IsFloat(node->output()->dtype())) continue;
       return Unsupported("at opset ", model.opset(), ", ", (releases - WithKernel(*node)).ToString(),
                          " would have no CPU kernel for ", node->Describe(), " (", TypesOf(*node),
-                         "). Choose another opset or target, or name the provider that runs it");
+                         "). Choose another opset or target",
+                         context.target.includes_cpu() ? ", or name the provider that runs it" : "");
     }
     if (!rewrote) return absl::OkStatus();
   }

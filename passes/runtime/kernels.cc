@@ -144,7 +144,8 @@ Releases MatchKernels(std::string_view op, int64_t opset, TypeAt type_at, bool f
 
 Releases MatchKernelsOrCasts(std::string_view op, int64_t opset, TypeAt type_at, bool reads_half) {
   const auto widened = [&](Place place) { return type_at(place) == kFloat16 ? kFloat : type_at(place); };
-  return MatchKernels(op, opset, type_at) | (reads_half ? MatchKernels(op, opset, widened) : Releases());
+  const bool inserts_casts = reads_half && op != "SplitToSequence";  // A sequence cannot be cast back.
+  return MatchKernels(op, opset, type_at) | (inserts_casts ? MatchKernels(op, opset, widened) : Releases());
 }
 
 Releases MatchFunction(std::string_view op, int64_t opset, DType dtype, Functions functions) {

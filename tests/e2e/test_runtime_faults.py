@@ -61,6 +61,36 @@ CASES = {
         {"x": normal(2, 2)},
         None,
     ),
+    "a mean of fourth powers before a square root": (
+        17,
+        """(float[3,2] x) => (float[3,2] y) <float four = {4}, float epsilon = {0.00001}, float[2] w = {0.75, -0.25}> {
+            p = Pow(x, four) m = ReduceMean<axes = [-1]>(p) a = Add(m, epsilon) r = Sqrt(a)
+            dead = Neg(p) n = Div(x, r) y = Mul(n, w) }""",
+        {"x": normal(3, 2)},
+        None,
+    ),
+    "a GELU of rank 0": (
+        14,
+        """(float x) => (float y)
+            <float three = {3}, float a = {0.044715}, float b = {0.7978846}, float one = {1}, float half = {0.5}> {
+            p = Pow(x, three) q = Mul(a, p) r = Add(q, x) s = Mul(b, r) dead = Neg(r) t = Tanh(s) u = Add(t, one)
+            h = Mul(x, half) g = Mul(h, u) y = Neg(g) }""",
+        {"x": normal()},
+        None,
+    ),
+    "integers cut short and cast back": (
+        17,
+        "(int32[2] x) => (int32[2] y) { n = Cast<to = 4>(x) dead = Shape(n) y = Cast<to = 6>(n) }",
+        {"x": np.array([-3, 70_000], np.int32)},
+        None,
+    ),
+    "a quantized weight whose product loses a second Relu": (
+        17,
+        f"""(float[N,4] x) => (float[N,2] y) {WEIGHT} {{
+            d = DequantizeLinear(w, scale, zero) p = MatMul(x, d) r = Relu(p) y = Relu(r) }}""",
+        {"x": normal(3, 4)},
+        None,
+    ),
     "a reduction with nothing to do": (
         18,
         "(float[N,4] x) => (float[N,4] y) { r = ReduceSum<noop_with_empty_axes = 1>(x) y = Neg(r) }",
@@ -202,3 +232,16 @@ def test_a_float16_skip_norm_in_standard_operators_loads_where_the_source_did(tm
         y = com.microsoft.SkipLayerNormalization<epsilon = 0.1>(x, skip, w) }"""
     source = save_model(tmp_path, text)
     assert_same_outputs(source, optimize(source, "--target", "onnx"), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "node", ["LayerNormalization(x, w, w)", 'ScatterElements<axis = 1, reduction = "max">(x, places, x)']
+)
+def test_float16_that_the_named_release_gets_wrong_is_computed_in_float(tmp_path, node):
+    opset = 17 if node.startswith("Layer") else 18
+    text = f'<ir_version: 8, opset_import: ["" : {opset}]> g (float16[1,2] x) => (float16[1,2] y) {{ y = {node} }}'
+    source = save_model(tmp_path, text, {"w": normal(2, dtype=np.float16), "places": np.array([[1, 0]])})
+    result = optimize(source, "--target", "ort-1.16")
+    assert count_operators(result)["Cast"] >= 2
+    assert_same_outputs(source, result, rtol=1e-2, atol=1e-2)
+    assert count_operators(optimize(source, "--target", "ort"))["Cast"] == 0

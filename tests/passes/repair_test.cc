@@ -244,5 +244,17 @@ TEST_CASE("Every reason why a model will not load is given at once") {
   CHECK(WhyItWillNotLoad(*model, *Target::Resolve("auto", "", *model)).size() == 2);
 }
 
+TEST_CASE("A malformed node is refused before it is converted") {
+  const auto [opset, node, cause] = GENERATE(table<int, std::string_view, std::string_view>({
+      {20, R"(y = GridSample("", x))", "its input 'X' is missing"},
+      {22, "y = MaxPool<ceil_mode = 1, kernel_shape = [-9223372036854775807, 1], dilations = [2, 1]>(x)",
+       "kernel_shape is out of range"},
+      {19, R"(y = AveragePool<auto_pad = "SAME_LOWER", kernel_shape = [1, 1], strides = [2, 1]>(x))",
+       "a stride that exceeds its window"},
+  }));
+  const std::string source = At(opset, absl::StrCat("(float[1,1,N,2] x) => (float[] y) {", node, "}"), 10);
+  CHECK_THAT(ErrorOf(TryPass(ToOpset(17), source)), ContainsSubstring(std::string(cause)));
+}
+
 }  // namespace
 }  // namespace ortopt

@@ -1,0 +1,113 @@
+// What the runtime's optimizer would do wrong, or less exactly, around a DequantizeLinear.
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "passes/emit.h"
+#include "passes/match.h"
+#include "passes/repair/fault_rules.h"
+#include "passes/repair/runtime_faults.h"
+
+namespace ortopt {
+namespace {
+
+// The runtime puts a QuantizeLinear and a DequantizeLinear after each of these that follows a DequantizeLinear.
+constexpr auto kPassingQuantizationOn =
+    std::to_array<std::string_view>({"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"});
+
+bool PassesQuantizationOn(const Node& node) {
+  return node.understood() && node.outputs().size() == 1 &&
+         std::ranges::count(kPassingQuantizationOn, node.op().name) > 0;
+}
+
+// The values that reach a subgraph through such nodes.
+struct Captured {
+  explicit Captured(Model& model) {
+    ForEachGraph(model.graph(), [&](Graph& graph) {
+      for (const Node* node = graph.sink().previous(); node; node = node->previous()) {
+        if (!PassesQuantizationOn(*node) || !node->output()) continue;
+        const auto captures = [&](const Use& use) {
+          return &use.node->graph() != &graph || (use.slot == 0 && values.contains(use.node->output()));
+        };
+        if (std::ranges::any_of(node->output()->uses(), captures)) values.insert(node->output());
+      }
+    });
+  }
+  absl::flat_hash_set<const Value*> values;
+};
+
+// That crashes where a subgraph reads the result, and gives a pair of int8 that does not load from opset 21 on, or
+// without a zero point. With the DequantizeLinear last, it has nothing to add.
+Outcome DequantizeLast(Node& move, Rewriter& rw) {
+  const Node* dequantize = ProducedBy(move.input(0), "DequantizeLinear");
+  const std::optional<double> scale = dequantize ? SingleNumber(dequantize->input(1)) : std::nullopt;
+  if (!scale || !PassesQuantizationOn(move) || (move.Is("MaxPool") && *scale <= 0)) return Outcome::kNoMatch;
+  if (&dequantize->graph() != &move.graph() || dequantize->GetInt("block_size") > 0) return Outcome::kNoMatch;
+  const auto quantizes = [](const Use& use) { return use.node->Is("QuantizeLinear"); };
+  const bool mistyped = dequantize->input(0)->dtype() == DType::kInt8 &&
+                        (rw.model().opset() >= 21 || !dequantize->input(2)) &&
+                        !std::ranges::all_of(move.output()->uses(), quantizes);
+  if (!mistyped && !rw.Shared<Captured>().values.contains(move.output())) return Outcome::kNoMatch;
+  std::vector<Value*> moved = InputsOf(move);
+  std::vector<Value*> operands = InputsOf(*dequantize);
+  moved[0] = operands[0];
+  operands[0] = rw.AddCopy(move, std::move(moved)).output();
+  return rw.ReplaceNode(move, rw.AddCopy(*dequantize, std::move(operands)), SameShape::kByConstruction);
+}
+
+bool IsProduct(const Node* node) { return node && (node->Is("MatMul") || node->Is("Gemm")); }
+
+// The constant matrix that the node dequantizes, or null.
+TensorPtr QuantizedMatrix(const Node& node) {
+  return node.Is("DequantizeLinear") && node.input(0)->rank() == 2 ? node.input(0)->constant() : nullptr;
+}
+
+// Whether the runtime would fuse the node into a product. It gets rid of some nodes between them first.
+bool FeedsOnlyProduct(const Node& dequantize) {
+  constexpr auto kLookedThrough = std::to_array<std::string_view>({"Cast", "Dropout", "Identity", "Transpose"});
+  const Node* reader = SoleReader(dequantize.output());
+  while (reader && std::ranges::count(kLookedThrough, reader->op().name) > 0) reader = SoleReader(reader->output());
+  if (!dequantize.input(0)->has_one_use() || !dequantize.input(1)->has_one_use() || !IsProduct(reader)) return false;
+  // It takes a Relu or Clip for part of a quantized group, and gives up if another node follows that.
+  const Node* clamp = SoleReader(reader->output());
+  return !(clamp && (clamp->Is("Relu") || clamp->Is("Clip")) && SoleReader(clamp->output()));
+}
+
+// With quantized activations, the runtime has an exact kernel.
+Outcome HideDequantizedWeight(Node& product, Rewriter& rw) {
+  if (ProducedBy(product.input(0), "DequantizeLinear")) return Outcome::kNoMatch;
+  return HideFromReader(product.input(1), rw);
+}
+
+}  // namespace
+
+ExactWeights FindExactWeights(const Model& source) {
+  ExactWeights weights;
+  ForEachNode(source.graph(), [&](const Node& node) {
+    if (TensorPtr matrix = QuantizedMatrix(node); matrix && !FeedsOnlyProduct(node)) weights.insert(std::move(matrix));
+  });
+  return weights;
+}
+
+void KeepProductsExact(const ExactWeights& weights, Model& model, PassContext& context) {
+  if (weights.empty() || !context.target.includes_cpu()) return;
+  const Rule rule{"hide-dequantize", {}, HideDequantizedWeight};
+  Rewriter rewriter(model, context);
+  ForEachNode(model.graph(), [&](const Node& node) {
+    Node* reader =
+        weights.contains(QuantizedMatrix(node)) && FeedsOnlyProduct(node) ? SoleReader(node.output()) : nullptr;
+    if (IsProduct(reader) && reader->input(1) == node.output()) rewriter.Apply(rule, *reader);
+  });
+}
+
+bool HidesDequantizedWeight(const Node& sum) {
+  return ProducedBy(sum.input(0), "DequantizeLinear") && IsProduct(SoleReader(sum.output()));
+}
+
+std::vector<Rule> QuantizationFaultRules() {
+  return {{"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast}};
+}
+
+}  // namespace ortopt
