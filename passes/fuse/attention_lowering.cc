@@ -179,6 +179,12 @@ std::string_view WhyProducts(const Attention& attention, Rewriter& rw) {
   return has_kernel && attention.dtype != DType::kDouble ? "" : "the target has no fused operator for it";
 }
 
+// On a CPU, the source and MultiHeadAttention compute float16 in float. The standard operator rounds at each step.
+bool PrefersStandardOperator(DType dtype, Rewriter& rw) {
+  const bool is_coarser = dtype == DType::kFloat16 && rw.target().includes_cpu() && rw.CanEmit(kMultiHead, dtype);
+  return !is_coarser && rw.CanEmit("Attention", dtype);
+}
+
 // Repeats a single query for each row of the mask, as broadcasting does in the source.
 bool MatchQueriesToMask(Attention& attention, Rewriter& rw) {
   AttentionParts parts(attention, rw);
@@ -197,7 +203,7 @@ Outcome FuseAttention(Node& softmax, bool for_generation, Rewriter& rw) {
 
   const std::string_view why_products = WhyProducts(*attention, rw);
   if (why_products.empty()) {
-    return (rw.CanEmit("Attention", attention->dtype) ? LowerToStandardOperator : LowerToMultiHead)(*attention, rw);
+    return (PrefersStandardOperator(attention->dtype, rw) ? LowerToStandardOperator : LowerToMultiHead)(*attention, rw);
   }
   if (attention->repeats_keys || attention->spare_steps > 0) return LowerToProducts(*attention, rw);
   return rw.Decline("recognised, and kept as two products: %s", why_products);

@@ -132,6 +132,15 @@ Outcome HideSigmoid(Node& product, Rewriter& rw) {
   return Outcome::kNoMatch;
 }
 
+// And to a Gemm of doubles and its activation. They make one of a MatMul and an Add too.
+Outcome HideGemm(Node& activation, Rewriter& rw) {
+  Value* x = activation.input(0);
+  if (x->dtype() != DType::kDouble || !Includes(rw.target(), Releases::Before(18))) return Outcome::kNoMatch;
+  const Node* sum = SolelyProducedBy(x, "Add");
+  const bool adds_bias = sum && std::ranges::any_of(sum->inputs(), IsMatMul, &Value::producer);
+  return adds_bias || SolelyProducedBy(x, "Gemm") ? HideFromReader(x, rw) : Outcome::kNoMatch;
+}
+
 // It takes the square root of a mean of squares for part of a norm, even if the mean drops its axes or, on 1.16,
 // the power is another.
 Outcome HideMeanFromNorm(Node& mean, Rewriter& rw) {
@@ -239,6 +248,10 @@ std::vector<Rule> OptimizerFaultRules() {
       {"shield-narrowed-cast", {"Cast"}, ShieldNarrowedCast},
       {"hide-transpose", {"MatMul"}, HideTranspose},
       {"hide-sigmoid", {"Mul"}, HideSigmoid},
+      {"hide-gemm",
+       {"Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh",
+        "ThresholdedRelu"},
+       HideGemm},
       {"hide-mean", {"ReduceMean"}, HideMeanFromNorm},
       {"hide-tanh", {"Tanh"}, HideScalarTanh},
       {"relu-as-clip", {"Clip"}, KeepReluFromClip},

@@ -1,9 +1,11 @@
 // What the runtime's optimizer would do wrong, or less exactly, around a DequantizeLinear.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <optional>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "passes/emit.h"
 #include "passes/match.h"
@@ -75,6 +77,32 @@ bool FeedsOnlyProduct(const Node& dequantize) {
   return !(clamp && (clamp->Is("Relu") || clamp->Is("Clip")) && SoleReader(clamp->output()));
 }
 
+// That fusion fails to load in a subgraph whose weight lies outside it, where simplify puts all constants.
+Outcome MoveWeightInside(Node& dequantize, Rewriter&) {
+  Graph& graph = dequantize.graph();
+  if (!graph.owner() || !QuantizedMatrix(dequantize) || !FeedsOnlyProduct(dequantize)) return Outcome::kNoMatch;
+  Outcome outcome = Outcome::kNoMatch;
+  for (size_t slot = 0; slot < dequantize.inputs().size(); ++slot) {
+    const Value* input = dequantize.input(slot);
+    if (!input || !input->constant() || &input->graph() == &graph) continue;
+    dequantize.SetInput(slot, &graph.AddInitializer(input->name, input->constant()));
+    outcome = Outcome::kRewritten;
+  }
+  return outcome;
+}
+
+// The runtime merges equal scalars, so such a scale has the readers of them all.
+absl::flat_hash_map<double, int> CountScalarReaders(const Model& model) {
+  absl::flat_hash_map<double, int> readers;
+  ForEachNode(model.graph(), [&](const Node& node) {
+    for (const Value* input : node.inputs()) {
+      const std::optional<double> number = SingleNumber(input);
+      if (number && std::isfinite(*number) && IsFloat(input->dtype())) ++readers[*number];
+    }
+  });
+  return readers;
+}
+
 // With quantized activations, the runtime has an exact kernel.
 Outcome HideDequantizedWeight(Node& product, Rewriter& rw) {
   if (ProducedBy(product.input(0), "DequantizeLinear")) return Outcome::kNoMatch;
@@ -85,14 +113,20 @@ Outcome HideDequantizedWeight(Node& product, Rewriter& rw) {
 
 ExactWeights FindExactWeights(const Model& source) {
   ExactWeights weights;
+  std::optional<absl::flat_hash_map<double, int>> scalar_readers;
   ForEachNode(source.graph(), [&](const Node& node) {
-    if (TensorPtr matrix = QuantizedMatrix(node); matrix && !FeedsOnlyProduct(node)) weights.insert(std::move(matrix));
+    TensorPtr matrix = QuantizedMatrix(node);
+    if (!matrix) return;
+    if (!scalar_readers) scalar_readers = CountScalarReaders(source);
+    const auto scale = scalar_readers->find(SingleNumber(node.input(1)).value_or(INFINITY));
+    const bool shares_scale = scale != scalar_readers->end() && scale->second > 1;
+    if (shares_scale || !FeedsOnlyProduct(node)) weights.insert(std::move(matrix));
   });
   return weights;
 }
 
 void KeepProductsExact(const ExactWeights& weights, Model& model, PassContext& context) {
-  if (weights.empty() || !context.target.includes_cpu()) return;
+  if (weights.empty()) return;
   const Rule rule{"hide-dequantize", {}, HideDequantizedWeight};
   Rewriter rewriter(model, context);
   ForEachNode(model.graph(), [&](const Node& node) {
@@ -107,7 +141,8 @@ bool HidesDequantizedWeight(const Node& sum) {
 }
 
 std::vector<Rule> QuantizationFaultRules() {
-  return {{"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast}};
+  return {{"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast},
+          {"weight-inside", {"DequantizeLinear"}, MoveWeightInside}};
 }
 
 }  // namespace ortopt

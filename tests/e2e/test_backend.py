@@ -13,10 +13,6 @@ from onnx.backend.test.loader import DATA_DIR
 from harness import NEWEST, RunError, ortopt
 from tests.e2e.backend_cases import backend_cases
 
-# A known fault, which docs/soak.md lists. This one is fused into the operator that it spells out, and the runtime's
-# float16 kernel for that is less precise.
-KNOWN_WRONG = {"as_given": {"test_attention_4d_causal_fp16_expanded.onnx"}, "with_constant_inputs": set()}
-
 
 def as_given(case):
     defaults = {tensor.name for tensor in case.model.graph.initializer}
@@ -101,9 +97,7 @@ def test_backend_models_keep_their_expected_outputs(tmp_path, prepare):
             if text and not (optimize and complaint(sources / name, feed, case, optimize)):
                 wrong[name] = f"optimizations {'on' if optimize else 'off'}: {text[:300]}"
     print(f"{len(runnable)} of {len(backend_cases() + backend_cases('model'))} models run")
-    assert set(wrong) <= KNOWN_WRONG[prepare.__name__], wrong
-    if wrong:
-        pytest.xfail(f"misses the tolerance: {', '.join(wrong)}")
+    assert not wrong
 
 
 @pytest.mark.parametrize("source", sorted(Path(DATA_DIR, "light").glob("*.onnx")), ids=lambda path: path.stem)

@@ -91,6 +91,12 @@ CASES = {
         {"x": normal(3, 4)},
         None,
     ),
+    "a Gemm of doubles before a Relu": (
+        14,
+        "(double[2,2] x) => (double[2,2] y) { g = Gemm(x, x) m = Max(g, g) y = Relu(m) }",
+        {"x": normal(2, 2, dtype=np.float64)},
+        None,
+    ),
     "a reduction with nothing to do": (
         18,
         "(float[N,4] x) => (float[N,4] y) { r = ReduceSum<noop_with_empty_axes = 1>(x) y = Neg(r) }",
@@ -217,6 +223,14 @@ def test_a_weight_that_the_runtime_fuses_in_the_source_is_left_to_it(tmp_path):
     text = f"""<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x) => (float[N,2] y) {WEIGHT} {{
         d = DequantizeLinear(w, scale, zero) i = Identity(d) y = MatMul(x, i) }}"""
     assert count_operators(optimize(save_model(tmp_path, text))) == {"DequantizeLinear": 1, "MatMul": 1}
+
+
+def test_a_quantized_weight_in_a_branch_is_fused_as_in_the_source(tmp_path):
+    text = f"""<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x, bool c) => (float[N,?] y) {{
+        y = If(c) <else_branch = e () => (float[N,4] v) {{ v = Neg(x) }}, then_branch = t () => (float[N,2] u) {WEIGHT} {{
+            d = DequantizeLinear(w, scale, zero) u = MatMul(x, d) }}> }}"""
+    source, feed = save_model(tmp_path, text), {"x": normal(3, 4), "c": np.array(True)}
+    np.testing.assert_equal(NEWEST.run_all(optimize(source), [feed], True), NEWEST.run_all(source, [feed], True))
 
 
 def test_a_split_of_a_short_axis_runs_on_the_named_release(tmp_path):

@@ -68,6 +68,7 @@ def along_axis(g: Builder) -> Value:
         return g.op(op, _bounded(g, x, -300, 300), axis=axis)
     g.require(x.exact)
     if op == "Arg":
+        g.keep_feeds(lambda feed: x.arrays[feed].shape[axis])
         return g.op(g.choose("ArgMax", "ArgMin"), x, axis=axis, select_last_index=g.choose(None, 1))
     if op == "TopK":
         return g.choose(*g.multi(op, 2, x, [g.choose(1, 2)], axis=axis, largest=g.choose(None, 0)))

@@ -136,7 +136,9 @@ def select(g: Builder) -> Value:
 def reduce(g: Builder) -> Value:
     x = g.tensor("fi", range(1, 6))
     if x.exact and g.chance(0.15):
-        return g.op(g.choose("ArgMax", "ArgMin"), x, axis=g.axis(x.rank), keepdims=g.choose(0, 1))
+        op, along = g.choose("ArgMax", "ArgMin"), g.axis(x.rank)
+        g.keep_feeds(lambda feed: x.arrays[feed].shape[along])
+        return g.op(op, x, axis=along, keepdims=g.choose(0, 1))
     axes, keep = g.usually(g.axes(x.rank), None), g.choose(0, 1)
     g.keep_feeds(lambda feed: all(x.arrays[feed].shape[axis] for axis in axes or range(x.rank)))
     y = g.op("Reduce" + g.choose("Sum", "Mean", "Max", "Min", "Prod", "L2", "SumSquare"), x, axes=axes, keepdims=keep)
