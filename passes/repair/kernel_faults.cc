@@ -42,19 +42,26 @@ Outcome SplitShortAxisBySizes(Node& split, Rewriter& rw) {
   return Builder(rw.model()).Lower(split, by_sizes).value_or(false) ? Outcome::kRewritten : Outcome::kNoMatch;
 }
 
-// Up to 1.19, a Min or Max of float16 writes past the end of its result if it broadcasts along only some axes.
+// Up to 1.19, a Min or Max of float16 writes past the end of its result if it broadcasts along only some axes. It does
+// so for a single element too, if that has a lower rank and the result's last size is 1.
 Outcome WidenBroadcastingExtreme(Node& node, Rewriter& rw) {
-  Value* result = node.output();
-  const auto is_plain = [&](const Value* input) {
-    return HaveSameShape(input, result) || (input->shape() && ElementCount(*input->shape()) == 1);
-  };
-  if (result->dtype() != DType::kFloat16 || node.inputs().size() < 2 || std::ranges::all_of(node.inputs(), is_plain) ||
-      !rw.target().includes_cpu() || !Includes(rw.target(), Releases::Before(20))) {
+  const Value* result = node.output();
+  if (result->dtype() != DType::kFloat16 || node.inputs().size() < 2 || !rw.target().includes_cpu() ||
+      !Includes(rw.target(), Releases::Before(20))) {
     return Outcome::kNoMatch;
   }
-  const bool has_scalar = std::ranges::any_of(node.inputs(), [](const Value* input) { return input->rank() == 0; });
-  if (has_scalar && node.inputs().size() == 2) return Outcome::kNoMatch;
-  return ComputeInFloat(node, rw);
+  if (!result->shape()) return ComputeInFloat(node, rw);
+  const bool may_end_in_one = result->rank() > 0 && !ProvedDifferent(result->shape()->back(), 1);
+  Values inputs = InputsOf(node);
+  for (Value*& input : inputs) {
+    if (HaveSameShape(input, result)) continue;
+    if (!input->shape() || ElementCount(*input->shape()) != 1) return ComputeInFloat(node, rw);
+    if (input->rank() == result->rank() || !may_end_in_one) continue;
+    if (!input->constant()) return ComputeInFloat(node, rw);
+    input = rw.Constant(Reshaped(input->constant(), Ints(*result->rank(), 1)));
+  }
+  if (std::ranges::equal(inputs, node.inputs())) return Outcome::kNoMatch;
+  return rw.ReplaceNode(node, rw.AddCopy(node, std::move(inputs)));
 }
 
 // 1.16 spells out a LayerNormalization of float16 with outputs that nothing reads, and then mixes up its buffers. Where

@@ -219,6 +219,16 @@ def test_a_broadcasting_extreme_of_float16_overwrites_nothing(tmp_path, op):
     assert count_operators(optimize(source, "--target", "ort-1.20"))["Cast"] == 0
 
 
+def test_an_extreme_of_float16_and_a_scalar_overwrites_nothing(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 18]> g (float16[N,M] x) => (float16[N,M] y, float16[N,M] z) {
+        y = Neg(x) z = Min(y, bound) }"""
+    source = save_model(tmp_path, text, {"bound": np.array(0.25, np.float16)})
+    result, feed = optimize(source), {"x": normal(3_000, 1, dtype=np.float16)}
+    assert count_operators(result) == {"Neg": 1, "Min": 1}
+    for runtime in RUNTIMES:
+        np.testing.assert_equal(runtime.run(result, feed), NEWEST.run(source, feed))
+
+
 def test_a_weight_that_the_runtime_fuses_in_the_source_is_left_to_it(tmp_path):
     text = f"""<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x) => (float[N,2] y) {WEIGHT} {{
         d = DequantizeLinear(w, scale, zero) i = Identity(d) y = MatMul(x, i) }}"""
