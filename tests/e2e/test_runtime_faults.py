@@ -1,6 +1,7 @@
 """Graphs whose plain result is right, but trips a fault of the runtime, or meets a gap in its kernels."""
 
 import numpy as np
+import onnx
 import pytest
 
 from harness import NEWEST, OLDEST, RUNTIMES, assert_same_outputs, count_operators, normal, optimize, save_model
@@ -224,7 +225,8 @@ def test_an_extreme_of_float16_and_a_scalar_overwrites_nothing(tmp_path):
         y = Neg(x) z = Min(y, bound) }"""
     source = save_model(tmp_path, text, {"bound": np.array(0.25, np.float16)})
     result, feed = optimize(source), {"x": normal(3_000, 1, dtype=np.float16)}
-    assert count_operators(result) == {"Neg": 1, "Min": 1}
+    # The overwriting may go unnoticed.
+    assert [tensor.dims for tensor in onnx.load(result).graph.initializer] == [[1, 1]]
     for runtime in RUNTIMES:
         np.testing.assert_equal(runtime.run(result, feed), NEWEST.run(source, feed))
 
