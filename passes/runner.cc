@@ -27,14 +27,15 @@ absl::Status Timed(absl::Status (*check)(Model&), Model& model, PassResult& resu
   return status;
 }
 
-absl::Status RunStep(Model& model, const Step& step, PassContext context, const ExactWeights* exact,
+// `fusions` is given for the last step.
+absl::Status RunStep(Model& model, const Step& step, PassContext context, const WeightFusions* fusions,
                      PassResult& result) {
   const Stopwatch stopwatch;
   const int64_t revision = model.revision();
   if (const absl::Status status = step.pass->run(model, step.options, context); !status.ok()) {
     return InContext(result.name, status);
   }
-  if (exact) KeepProductsExact(*exact, model, context);
+  if (fusions) KeepWeightFusions(*fusions, model, context);
   result.seconds = stopwatch.seconds();
   if (const absl::Status status = Timed(Validate, model, result); !status.ok()) {
     return BrokenBy(absl::StrCat("pass '", result.name, "'"), status);
@@ -57,7 +58,7 @@ absl::StatusOr<std::vector<PassResult>> RunSteps(Model& model, std::span<const S
   std::vector<PassResult> results;
   std::vector<std::string> editors;
   int64_t nodes = CountNodes(model);
-  const ExactWeights exact = FindExactWeights(model);
+  const WeightFusions fusions = FindWeightFusions(model);
   for (const Step& step : steps) {
     if (hooks.before) {
       ABSL_RETURN_IF_ERROR(hooks.before(step));
@@ -67,7 +68,7 @@ absl::StatusOr<std::vector<PassResult>> RunSteps(Model& model, std::span<const S
     const auto is_same_pass = [&](const Step& other) { return other.pass->name == step.pass->name; };
     const bool runs_again = std::ranges::any_of(steps.subspan(results.size()), is_same_pass);
     ABSL_RETURN_IF_ERROR(
-        RunStep(model, step, {target, result.report, runs_again}, &step == &steps.back() ? &exact : nullptr, result));
+        RunStep(model, step, {target, result.report, runs_again}, &step == &steps.back() ? &fusions : nullptr, result));
     nodes = result.nodes_after;
     if (result.changed) editors.push_back(absl::StrCat("'", result.name, "'"));
     if (hooks.after) {

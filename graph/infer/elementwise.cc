@@ -119,8 +119,7 @@ Element Remainder(Inference& ctx, Dim a, Dim b) {
   if (b == 0) return std::nullopt;
   const bool truncates = ctx.Int("fmod") != 0;
   // ONNX Runtime takes fmod of integers through doubles in some releases.
-  const auto rounds = [](Dim x) { return x.is_constant() && std::abs(static_cast<double>(x.offset())) >= 0x1p53; };
-  if (truncates && (rounds(a) || rounds(b))) return std::nullopt;
+  if (truncates && (ExceedsDouble(a) || ExceedsDouble(b))) return std::nullopt;
   const Element quotient = truncates ? Quotient(ctx, a, b) : FloorDiv(a, b);
   return quotient ? Element(a - *quotient * b) : std::nullopt;
 }
@@ -215,6 +214,8 @@ void InferLike(Inference& ctx) {
 }
 
 }  // namespace
+
+bool ExceedsDouble(Dim value) { return value.is_constant() && std::abs(static_cast<double>(value.offset())) >= 0x1p53; }
 
 void LikeFirstInput(Inference& ctx) { ctx.out().shape = ctx.in(0).shape; }
 

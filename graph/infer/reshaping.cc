@@ -319,8 +319,6 @@ void InferReduce(Inference& ctx) {
   }
 }
 
-bool ExceedsDouble(Dim value) { return value.is_constant() && std::abs(static_cast<double>(value.offset())) >= 0x1p53; }
-
 // For reductions of a list of sizes to one.
 void InferIntegerReduce(Inference& ctx) {
   InferReduce(ctx);

@@ -49,4 +49,7 @@ Contents ReadStrided(const Contents& source, int64_t offset, const Ints& dims, c
 // The input's contents, broadcast to `dims`.
 std::optional<Contents> BroadcastContents(const Facts& input, const Ints& dims);
 
+// Whether it is a number that a double may not hold exactly.
+bool ExceedsDouble(Dim value);
+
 }  // namespace ortopt

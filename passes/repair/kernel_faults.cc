@@ -73,7 +73,7 @@ Outcome WidenHalfNorm(Node& norm, Rewriter& rw) {
   return is_at_risk ? ComputeInFloat(norm, rw) : Outcome::kNoMatch;
 }
 
-// Up to 1.17, a ScatterElements of float16 has no reductions.
+// Up to 1.17, a ScatterElements of float16 cannot reduce by min or max.
 Outcome WidenHalfScatter(Node& scatter, Rewriter& rw) {
   const std::string_view reduction = scatter.GetString("reduction");
   const bool fails = IsNamed(rw.target()) && rw.target().includes_cpu() && Includes(rw.target(), Releases::Before(18));
@@ -97,6 +97,7 @@ struct ElementCounts {
 // Up to 1.18 the runtime frees an output that nothing reads, and still lends its buffer to a later value of the same
 // size. From the second run on, that value can overlap another. A reader that takes no elements prevents it.
 Outcome ReadSpareOutputs(Node& node, Rewriter& rw) {
+  if (node.outputs().size() < 2) return Outcome::kNoMatch;
   Outcome outcome = Outcome::kNoMatch;
   for (Value* output : node.outputs()) {
     if (!output || !output->uses().empty() || !output->shape()) continue;

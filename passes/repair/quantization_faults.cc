@@ -7,6 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "passes/dead_code.h"
 #include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/repair/fault_rules.h"
@@ -48,7 +49,8 @@ Outcome DequantizeLast(Node& move, Rewriter& rw) {
   if (!scale || !PassesQuantizationOn(move) || (move.Is("MaxPool") && *scale <= 0)) return Outcome::kNoMatch;
   if (&dequantize->graph() != &move.graph() || dequantize->GetInt("block_size") > 0) return Outcome::kNoMatch;
   const auto quantizes = [](const Use& use) { return use.node->Is("QuantizeLinear"); };
-  const bool mistyped = dequantize->input(0)->dtype() == DType::kInt8 &&
+  // It leaves a weight alone.
+  const bool mistyped = dequantize->input(0)->dtype() == DType::kInt8 && !dequantize->input(0)->constant() &&
                         (rw.model().opset() >= 21 || !dequantize->input(2)) &&
                         !std::ranges::all_of(move.output()->uses(), quantizes);
   if (!mistyped && !rw.Shared<Captured>().values.contains(move.output())) return Outcome::kNoMatch;
@@ -66,26 +68,38 @@ TensorPtr QuantizedMatrix(const Node& node) {
   return node.Is("DequantizeLinear") && node.input(0)->rank() == 2 ? node.input(0)->constant() : nullptr;
 }
 
-// Whether the runtime would fuse the node into a product. It gets rid of some nodes between them first.
+bool HasOneReaderIn(const Graph& graph, const Value& value) {
+  // A value with many readers would otherwise be searched for each of them.
+  constexpr size_t kMaxUses = 64;
+  const auto is_within = [&](const Use& use) { return graph.Encloses(use.node->graph()); };
+  return value.uses().size() <= kMaxUses && std::ranges::count_if(value.uses(), is_within) == 1;
+}
+
+// Whether the runtime would try to fuse the node into a product. It gets rid of some nodes between them first.
 bool FeedsOnlyProduct(const Node& dequantize) {
   constexpr auto kLookedThrough = std::to_array<std::string_view>({"Cast", "Dropout", "Identity", "Transpose"});
   const Node* reader = SoleReader(dequantize.output());
   while (reader && std::ranges::count(kLookedThrough, reader->op().name) > 0) reader = SoleReader(reader->output());
-  if (!dequantize.input(0)->has_one_use() || !dequantize.input(1)->has_one_use() || !IsProduct(reader)) return false;
+  const auto is_own = [&](int slot) { return HasOneReaderIn(dequantize.graph(), *dequantize.input(slot)); };
+  if (!IsProduct(reader) || !is_own(0) || !is_own(1)) return false;
+  // With quantized activations, it has an exact kernel.
+  if (ProducedBy(reader->input(0), "DequantizeLinear")) return false;
   // It takes a Relu or Clip for part of a quantized group, and gives up if another node follows that.
   const Node* clamp = SoleReader(reader->output());
   return !(clamp && (clamp->Is("Relu") || clamp->Is("Clip")) && SoleReader(clamp->output()));
 }
 
-// That fusion fails to load in a subgraph whose weight lies outside it, where simplify puts all constants.
+// A constant of an outer graph, where simplify puts them all. The fusion fails on those, and the model does not load.
+bool LiesOutside(const Value* input, const Node& reader) {
+  return input && input->constant() && &input->graph() != &reader.graph();
+}
+
 Outcome MoveWeightInside(Node& dequantize, Rewriter&) {
-  Graph& graph = dequantize.graph();
-  if (!graph.owner() || !QuantizedMatrix(dequantize) || !FeedsOnlyProduct(dequantize)) return Outcome::kNoMatch;
   Outcome outcome = Outcome::kNoMatch;
   for (size_t slot = 0; slot < dequantize.inputs().size(); ++slot) {
     const Value* input = dequantize.input(slot);
-    if (!input || !input->constant() || &input->graph() == &graph) continue;
-    dequantize.SetInput(slot, &graph.AddInitializer(input->name, input->constant()));
+    if (!LiesOutside(input, dequantize)) continue;
+    dequantize.SetInput(slot, &dequantize.graph().AddInitializer(input->name, input->constant()));
     outcome = Outcome::kRewritten;
   }
   return outcome;
@@ -103,46 +117,46 @@ absl::flat_hash_map<double, int> CountScalarReaders(const Model& model) {
   return readers;
 }
 
-// With quantized activations, the runtime has an exact kernel.
-Outcome HideDequantizedWeight(Node& product, Rewriter& rw) {
-  if (ProducedBy(product.input(0), "DequantizeLinear")) return Outcome::kNoMatch;
-  return HideFromReader(product.input(1), rw);
-}
+Outcome HideDequantizedWeight(Node& dequantize, Rewriter& rw) { return HideFromReader(dequantize.output(), rw); }
 
 }  // namespace
 
-ExactWeights FindExactWeights(const Model& source) {
-  ExactWeights weights;
+WeightFusions FindWeightFusions(const Model& source) {
+  WeightFusions fusions;
   std::optional<absl::flat_hash_map<double, int>> scalar_readers;
   ForEachNode(source.graph(), [&](const Node& node) {
-    TensorPtr matrix = QuantizedMatrix(node);
+    const TensorPtr matrix = QuantizedMatrix(node);
     if (!matrix) return;
     if (!scalar_readers) scalar_readers = CountScalarReaders(source);
     const auto scale = scalar_readers->find(SingleNumber(node.input(1)).value_or(INFINITY));
-    const bool shares_scale = scale != scalar_readers->end() && scale->second > 1;
-    if (shares_scale || !FeedsOnlyProduct(node)) weights.insert(std::move(matrix));
+    const bool shares_scale = !node.graph().owner() && scale != scalar_readers->end() && scale->second > 1;
+    fusions[matrix] = !shares_scale && !LiesOutside(node.input(0), node) && FeedsOnlyProduct(node);
   });
-  return weights;
+  return fusions;
 }
 
-void KeepProductsExact(const ExactWeights& weights, Model& model, PassContext& context) {
-  if (weights.empty()) return;
-  const Rule rule{"hide-dequantize", {}, HideDequantizedWeight};
+void KeepWeightFusions(const WeightFusions& source, Model& model, PassContext& context) {
+  const Rule hide{"hide-dequantize", {}, HideDequantizedWeight}, move{"weight-inside", {}, MoveWeightInside};
+  const int64_t revision = model.revision();
   Rewriter rewriter(model, context);
-  ForEachNode(model.graph(), [&](const Node& node) {
-    Node* reader =
-        weights.contains(QuantizedMatrix(node)) && FeedsOnlyProduct(node) ? SoleReader(node.output()) : nullptr;
-    if (IsProduct(reader) && reader->input(1) == node.output()) rewriter.Apply(rule, *reader);
+  ForEachNode(model.graph(), [&](Node& node) {
+    const TensorPtr matrix = QuantizedMatrix(node);
+    if (!matrix || !FeedsOnlyProduct(node)) return;
+    // A weight that a pass has made may be fused too, unless that takes a copy for each branch.
+    const auto known = source.find(matrix);
+    const bool fuses = known != source.end() ? known->second : node.input(0)->has_one_use();
+    rewriter.Apply(fuses ? move : hide, node);
   });
+  if (model.revision() != revision) RemoveDeadCode(model);
 }
 
 bool HidesDequantizedWeight(const Node& sum) {
-  return ProducedBy(sum.input(0), "DequantizeLinear") && IsProduct(SoleReader(sum.output()));
+  const Node* dequantize = ProducedBy(sum.input(0), "DequantizeLinear");
+  return dequantize && QuantizedMatrix(*dequantize);
 }
 
 std::vector<Rule> QuantizationFaultRules() {
-  return {{"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast},
-          {"weight-inside", {"DequantizeLinear"}, MoveWeightInside}};
+  return {{"dequantize-last", {kPassingQuantizationOn.begin(), kPassingQuantizationOn.end()}, DequantizeLast}};
 }
 
 }  // namespace ortopt

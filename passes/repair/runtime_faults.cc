@@ -9,6 +9,25 @@
 #include "passes/simplify/rules.h"
 
 namespace ortopt {
+namespace {
+
+// One sweep, since a rule might match what it leaves.
+void ApplyOnce(std::span<const Rule> rules, Rewriter& rewriter) {
+  absl::flat_hash_map<const Op*, std::vector<const Rule*>> rules_by_op;
+  ForEachNode(rewriter.model().graph(), [&](Node& node) {
+    if (!node.understood() || !node.IsUsed()) return;
+    const auto [entry, is_new] = rules_by_op.try_emplace(&node.op());
+    for (size_t i = 0; is_new && i < rules.size(); ++i) {
+      const std::vector<std::string_view>& roots = rules[i].roots;
+      if (roots.empty() || std::ranges::count(roots, node.op().name) > 0) entry->second.push_back(&rules[i]);
+    }
+    for (const Rule* rule : entry->second) {
+      if (!node.removed()) rewriter.Apply(*rule, node);
+    }
+  });
+}
+
+}  // namespace
 
 bool HidesFromMatMul(const Node& sum, const Target& target) {
   return HidesTranspose(sum, target) || HidesDequantizedWeight(sum);
@@ -16,31 +35,18 @@ bool HidesFromMatMul(const Node& sum, const Target& target) {
 
 void AvoidRuntimeFaults(Model& model, PassContext& context) {
   std::vector<Rule> rules = OptimizerFaultRules();
-  for (const auto family : {KernelFaultRules, QuantizationFaultRules})
-    std::ranges::copy(family(), std::back_inserter(rules));
+  std::ranges::copy(KernelFaultRules(), std::back_inserter(rules));
   const bool lends_freed_buffers = Includes(context.target, Releases::Before(19));
   // For a pipeline without simplify. In spelling out a CastLike, those releases leave its second operand unread. They
   // also fail on a reduction that has nothing to do.
   std::ranges::copy_if(IdleNodeRules(), std::back_inserter(rules), [&](const Rule& rule) {
     return lends_freed_buffers && (rule.name == "cast-like" || rule.name == "idle-reduction");
   });
-  absl::flat_hash_map<std::string_view, std::vector<const Rule*>> rules_by_root;
-  for (const Rule& rule : rules) {
-    for (const std::string_view root : rule.roots) rules_by_root[root].push_back(&rule);
-  }
-  const Rule read_spare{"read-spare-output", {}, ReadSpareOutputs};
+  if (lends_freed_buffers) rules.insert(rules.begin(), {"read-spare-output", {}, ReadSpareOutputs});
   const int64_t revision = model.revision();
   Rewriter rewriter(model, context);
-  // One sweep, since what a rule leaves needs no other.
-  ForEachNode(model.graph(), [&](Node& node) {
-    if (!node.understood() || !node.IsUsed()) return;
-    if (lends_freed_buffers && node.outputs().size() > 1) rewriter.Apply(read_spare, node);
-    const auto found = rules_by_root.find(node.op().name);
-    if (found == rules_by_root.end()) return;
-    for (const Rule* rule : found->second) {
-      if (!node.removed()) rewriter.Apply(*rule, node);
-    }
-  });
+  ApplyOnce(rules, rewriter);
+  ApplyOnce(QuantizationFaultRules(), rewriter);  // The others can put an Unsqueeze after a DequantizeLinear.
   if (model.revision() != revision) RemoveDeadCode(model);
 }
 

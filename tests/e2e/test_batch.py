@@ -120,3 +120,9 @@ def test_the_report_does_not_overwrite_a_config(export, tmp_path, folder):
     assert "the report would overwrite" in done.stderr
     assert (export / "config.json").read_text() == "config.json"
     assert not (tmp_path / "out").exists()
+
+
+def test_the_report_says_which_runtime_each_source_needs(export, tmp_path):
+    ortopt(export, "-o", tmp_path / "out")
+    models = json.loads((tmp_path / "out" / "ortopt-report.json").read_text())["models"]
+    assert [model["report"]["before"]["oldest_runtime"] for model in models] == ["1.16"] * 2

@@ -98,6 +98,14 @@ CASES = {
         {"x": normal(2, 2, dtype=np.float64)},
         None,
     ),
+    "a quantized weight that is reshaped": (
+        21,
+        """(float[N,4] x) => (float[N,2] y)
+            <int8[8] w = {3, -4, 2, 0, 5, -4, -5, 3}, float scale = {0.125}, int8 zero = {5}, int64[2] to = {4, 2}> {
+            d = DequantizeLinear(w, scale, zero) r = Reshape(d, to) y = MatMul(x, r) }""",
+        {"x": normal(3, 4)},
+        None,
+    ),
     "a reduction with nothing to do": (
         18,
         "(float[N,4] x) => (float[N,4] y) { r = ReduceSum<noop_with_empty_axes = 1>(x) y = Neg(r) }",
@@ -237,12 +245,31 @@ def test_a_weight_that_the_runtime_fuses_in_the_source_is_left_to_it(tmp_path):
     assert count_operators(optimize(save_model(tmp_path, text))) == {"DequantizeLinear": 1, "MatMul": 1}
 
 
-def test_a_quantized_weight_in_a_branch_is_fused_as_in_the_source(tmp_path):
-    text = f"""<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x, bool c) => (float[N,?] y) {{
-        y = If(c) <else_branch = e () => (float[N,4] v) {{ v = Neg(x) }}, then_branch = t () => (float[N,2] u) {WEIGHT} {{
-            d = DequantizeLinear(w, scale, zero) u = MatMul(x, d) }}> }}"""
-    source, feed = save_model(tmp_path, text), {"x": normal(3, 4), "c": np.array(True)}
-    np.testing.assert_equal(NEWEST.run_all(optimize(source), [feed], True), NEWEST.run_all(source, [feed], True))
+def test_one_workaround_does_not_undo_another(tmp_path):
+    text = """<ir_version: 10, opset_import: ["" : 21]> g (int8[2,4] x) => (float[1,2,2] y)
+        <float scale = {0.125}, int8 zero = {0}, float[1,1,1] factor = {3}> {
+        d = DequantizeLinear(x, scale, zero) m = Mul(factor, d) y = MatMul(m, w) }"""
+    source = save_model(tmp_path, text, {"w": normal(4, 2)})
+    assert_same_outputs(source, optimize(source, passes=["fit-target"]), [{"x": CODES.astype(np.int8)}], [NEWEST])
+
+
+def two_branches(inner, outer):
+    branch = f"g () => (float[N,2] u) {inner} {{ d = DequantizeLinear(w, scale, zero) u = MatMul(x, d) }}"
+    return f"""<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x, bool c) => (float[N,2] y) {outer} {{
+        y = If(c) <then_branch = {branch}, else_branch = {branch.replace("u = MatMul(x, d)", "p = MatMul(x, d) u = Neg(p)")}> }}"""
+
+
+def test_a_quantized_weight_in_each_branch_is_fused_as_in_the_source(tmp_path):
+    source = save_model(tmp_path, two_branches(WEIGHT, ""))
+    feeds = [{"x": normal(3, 4), "c": np.array(c)} for c in (True, False)]
+    np.testing.assert_equal(NEWEST.run_all(optimize(source), feeds, True), NEWEST.run_all(source, feeds, True))
+
+
+def test_a_quantized_weight_that_branches_share_is_stored_once_and_loads(tmp_path):
+    source = save_model(tmp_path, two_branches("", WEIGHT))
+    result = optimize(source)
+    assert_same_outputs(source, result, [{"x": normal(3, 4), "c": np.array(c)} for c in (True, False)])
+    assert not any(branch.g.initializer for branch in onnx.load(result).graph.node[0].attribute)
 
 
 def test_a_split_of_a_short_axis_runs_on_the_named_release(tmp_path):

@@ -71,7 +71,7 @@ def wire_seeds() -> Iterator[bytes]:
     for dtype, count in (("FLOAT", 1024), ("DOUBLE", 512), ("INT64", 2080), ("UINT32", 2080), ("INT16", 2080)):
         tensors.append(helper.make_tensor("w", getattr(TensorProto, dtype), [count], [200] * count))
     tensors.append(TensorProto(name="w", data_type=99, dims=[1200], float_data=[1] * 1200))
-    tensors.append(TensorProto(name="w", data_type=TensorProto.STRING, dims=[1], string_data=[b"s" * 1100]))
+    tensors.append(TensorProto(name="w", data_type=TensorProto.STRING, dims=[1], string_data=[b"s" * 4200]))
     location = onnx.StringStringEntryProto(key="location", value="data")
     tensors.append(TensorProto(name="w", data_type=1, data_location=TensorProto.EXTERNAL, external_data=[location]))
     for tensor in tensors:

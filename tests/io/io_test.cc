@@ -388,7 +388,7 @@ TEST_CASE("A damaged file is refused by name, or else can be written again") {
   const TemporaryFolder folder;
   const fs::path path = folder.path / "m.onnx";
   const auto model = Parse(kBranches);
-  model->graph().AddInitializer("w", TensorFromBytes(DType::kUint8, {1'024}, std::string(1'024, 'w')));
+  model->graph().AddInitializer("w", TensorFromBytes(DType::kUint8, {4'096}, std::string(4'096, 'w')));
   Unwrap(WriteModel(*model, path));
   const std::string whole = Unwrap(ReadBytes(*Unwrap(SourceFile::Open(path))));
   const auto accepts = [&](const std::string& bytes) {

@@ -121,13 +121,13 @@ int ChooseReports(const Arguments& arguments, OptimizeOptions& options) {
     if (const absl::Status status = CheckWritable(report); !status.ok()) return Fail(status);
   }
   options.with_blocks = !arguments.reports.empty();
-  options.with_source_runtime = arguments.json || !arguments.reports.empty();
   options.dump_folder = arguments.dump;
   return kDone;
 }
 
-absl::StatusOr<Report> OptimizeWithProgress(LoadedModel& source, OptimizeOptions options, bool quiet) {
-  ProgressBar bar(!quiet);
+absl::StatusOr<Report> OptimizeWithProgress(LoadedModel& source, OptimizeOptions options, const Arguments& arguments) {
+  options.with_source_runtime = arguments.json || !arguments.reports.empty();
+  ProgressBar bar(!arguments.quiet);
   options.progress = bar.callback();
   return OptimizeAndWrite(source, options.pipeline.output, options);
 }
@@ -135,7 +135,7 @@ absl::StatusOr<Report> OptimizeWithProgress(LoadedModel& source, OptimizeOptions
 int OptimizeAndReport(absl::StatusOr<LoadedModel> source, const OptimizeOptions& options, const Arguments& arguments) {
   const absl::StatusOr<LoadedModel*> kept = Keep(std::move(source));
   if (!kept.ok()) return Fail(kept.status());
-  const absl::StatusOr<Report> report = OptimizeWithProgress(**kept, options, arguments.quiet);
+  const absl::StatusOr<Report> report = OptimizeWithProgress(**kept, options, arguments);
   if (!report.ok()) return Fail(report.status());
   for (const std::string& path : arguments.reports) {
     const absl::Status status = WriteTextFile(path, path.ends_with(".json") ? ToJson(*report) : ToHtml(*report));
@@ -246,8 +246,7 @@ absl::StatusOr<std::string> ExtractText(const Arguments& arguments) {
   if (const absl::Status status = Extract(*loaded->model, arguments.inputs, arguments.outputs); !status.ok()) {
     return InContext(arguments.input, status);
   }
-  ABSL_ASSIGN_OR_RETURN(const Report report,
-                        OptimizeWithProgress(*loaded, {{.output = arguments.output}}, arguments.quiet));
+  ABSL_ASSIGN_OR_RETURN(const Report report, OptimizeWithProgress(*loaded, {{.output = arguments.output}}, arguments));
   loaded->files = report.after.files;
   return arguments.json ? ToJson(Inspect(*loaded)) : arguments.quiet ? "" : FormatInspection(Inspect(*loaded));
 }

@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <cstdint>
 #include <cstdlib>
@@ -19,6 +20,8 @@ constexpr int kFillerBytes = 2 * kDefaultPadBytes;
 
 // All of this is only advice, so a refusal is no error.
 void PutHeapInHugePages() {
+  rlimit addresses{};
+  if (getrlimit(RLIMIT_AS, &addresses) != 0 || addresses.rlim_cur != RLIM_INFINITY) return;  // Threads need them more.
   mallopt(M_MMAP_THRESHOLD, kMaxBlockBytes);
   mallopt(M_TRIM_THRESHOLD, 2 * kHeapBytes);
   mallopt(M_TOP_PAD, kHeapBytes);
