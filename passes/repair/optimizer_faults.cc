@@ -141,16 +141,27 @@ Outcome HideGemm(Node& activation, Rewriter& rw) {
   return adds_bias || SolelyProducedBy(x, "Gemm") ? HideFromReader(x, rw) : Outcome::kNoMatch;
 }
 
-// It takes the square root of a mean of squares for part of a norm, even if the mean drops its axes or, on 1.16,
-// the power is another.
-Outcome HideMeanFromNorm(Node& mean, Rewriter& rw) {
-  const Node* sum = SoleReader(mean.output());
+// The Add of a mean that is then a divisor under a square root, which the runtime takes for part of a norm.
+Node* AddOfEpsilon(const Node& mean) {
+  Node* sum = SoleReader(mean.output());
   const Node* root = sum && sum->Is("Add") ? SoleReader(sum->output()) : nullptr;
   const Node* quotient = root && root->Is("Sqrt") ? SoleReader(root->output()) : nullptr;
-  const bool divides = quotient && (quotient->Is("Div") || quotient->Is("Reciprocal"));
+  return quotient && (quotient->Is("Div") || quotient->Is("Reciprocal")) ? sum : nullptr;
+}
+
+// It does so even if the mean drops its axes or, on 1.16, the power is another.
+Outcome HideMeanFromNorm(Node& mean, Rewriter& rw) {
   const Node* power = ProducedBy(mean.input(0), "Pow");
   const bool is_no_norm = mean.GetInt("keepdims") == 0 || (power && SingleNumber(power->input(1)) != 2);
-  return divides && is_no_norm ? HideFromReader(mean.output(), rw) : Outcome::kNoMatch;
+  return is_no_norm && AddOfEpsilon(mean) ? HideFromReader(mean.output(), rw) : Outcome::kNoMatch;
+}
+
+// 1.16 finds the epsilon only in second place, and otherwise takes a default.
+Outcome PutEpsilonSecond(Node& mean, Rewriter& rw) {
+  Node* sum = AddOfEpsilon(mean);
+  if (!sum || !sum->input(0)->constant() || !Includes(rw.target(), Releases::Before(17))) return Outcome::kNoMatch;
+  sum->SetInputs(Values{sum->input(1), sum->input(0)});
+  return Outcome::kRewritten;
 }
 
 // It fuses a GELU of rank 0 into FastGelu, which then rejects that rank.
@@ -253,6 +264,7 @@ std::vector<Rule> OptimizerFaultRules() {
         "ThresholdedRelu"},
        HideGemm},
       {"hide-mean", {"ReduceMean"}, HideMeanFromNorm},
+      {"epsilon-second", {"ReduceMean"}, PutEpsilonSecond},
       {"hide-tanh", {"Tanh"}, HideScalarTanh},
       {"relu-as-clip", {"Clip"}, KeepReluFromClip},
       {"flatten-shape", {"Expand"}, FlattenExpandShape},

@@ -70,6 +70,14 @@ CASES = {
         {"x": normal(3, 2)},
         None,
     ),
+    "an epsilon that comes first": (
+        11,
+        """(float[3,2] x) => (float[3,2] y) <float two = {2}, float epsilon = {0.5}, float[2] w = {0.75, -0.25}> {
+            p = Pow(x, two) m = ReduceMean<axes = [-1]>(p) a = Add(epsilon, m) r = Sqrt(a)
+            dead = Neg(p) n = Div(x, r) y = Mul(n, w) }""",
+        {"x": normal(3, 2)},
+        ["simplify"],
+    ),
     "a GELU of rank 0": (
         14,
         """(float x) => (float y)
