@@ -15,7 +15,7 @@ namespace {
 constexpr int kWidestElementBits = 128;
 constexpr int64_t kFirstChunkBytes = 4 << 10;
 constexpr int64_t kMaxChunkBytes = 1 << 20;
-constexpr int64_t kFingerprintBytes = 4 << 10;
+constexpr int64_t kFingerprintBytes = 1 << 10;
 
 class MemoryTensor : public Tensor {
  public:

@@ -33,7 +33,8 @@ Facts InputFacts(Model& model, const Value& input) {
   return facts;
 }
 
-void Restart(Model& model) {
+// Marks the nodes of the main graph up to `last`, which may be the sink.
+void Restart(Model& model, const Node& last) {
   const Constraints& constraints = StateOf(model).constraints[&model.graph()];
   for (Value* input : model.graph().inputs()) {
     Facts facts = InputFacts(model, *input);
@@ -42,21 +43,32 @@ void Restart(Model& model) {
     }
     input->SetFacts(std::move(facts));
   }
-  // No constraint bears on a Constant, and a third of an exporter's nodes are those.
-  ForEachNode(model.graph(), [](Node& node) {
+  for (Node& node : model.graph().nodes()) {
+    if (last.Precedes(node)) break;
+    // No constraint bears on a Constant, and a third of an exporter's nodes are those.
     if (!node.Is("Constant")) node.MarkStale();
-  });
+    for (Graph* subgraph : node.Subgraphs()) MarkAllStale(*subgraph);
+  }
 }
 
-// Returns whether it learned something.
-bool Sweep(Model& model, bool learn) {
+// Returns the last node at which it learned something, or null. The nodes after that one have seen all the constraints,
+// so the next sweep, given it as `last`, visits them only if their inputs change or it learns more.
+const Node* Sweep(Model& model, bool learn, const Node& last) {
   InferenceState& state = StateOf(model);
+  Graph& graph = model.graph();
   state.learning = learn;
-  state.learned_something = false;
-  Restart(model);
-  UpdateStaleFacts(model.graph());
+  Restart(model, last);
+  const Node* teacher = nullptr;
+  for (Node& node : graph.nodes()) {
+    state.learned_something = false;
+    if (node.stale()) UpdateFacts(node);
+    if (!state.learned_something) continue;
+    if (!teacher && !last.is_sink()) MarkAllStale(graph);
+    teacher = &node;
+  }
+  UpdateFacts(graph.sink());
   state.learning = false;
-  return state.learned_something;
+  return teacher;
 }
 
 // The outermost graph around the assumption's own that fails with its sizes; null if there is none.
@@ -65,7 +77,7 @@ const Graph* FindRejectingGraph(Model& model, const InferenceState::Assumption& 
   InferenceState& state = StateOf(model);
   const Constraints saved = state.constraints[&model.graph()];
   for (const auto& [atom, value] : assumption.sizes) state.constraints[&model.graph()].AddEquality(atom, value);
-  Restart(model);
+  Restart(model, model.graph().sink());
   const auto fails = [&](Node& node) { return node.defective && !source_defects.contains(node.id()); };
   const Graph* rejecting = nullptr;
   for (Node& node : model.graph().nodes()) {
@@ -110,13 +122,15 @@ void InferModel(Model& model, std::span<const Dim> non_zero) {
   }
   state.constraints[&model.graph()] = given;
   state.assuming = true;
-  bool outdated = Sweep(model, /*learn=*/true);
+  const Node* last_outdated = Sweep(model, /*learn=*/true, model.graph().sink());
   state.assuming = false;
   if (!state.assumptions.empty()) {
     TestAssumptions(model, given);
-    outdated = true;
+    last_outdated = &model.graph().sink();
   }
-  for (int sweep = 1; outdated; ++sweep) outdated = Sweep(model, /*learn=*/sweep <= kMaxLearningSweeps);
+  for (int sweep = 1; last_outdated; ++sweep) {
+    last_outdated = Sweep(model, /*learn=*/sweep <= kMaxLearningSweeps, *last_outdated);
+  }
 
   for (const auto& [id, message] : model.defects) state.excused_defects.insert(id);
   state.num_validated_nodes = model.num_node_ids();

@@ -156,10 +156,10 @@ Outcome HideMeanFromNorm(Node& mean, Rewriter& rw) {
   return is_no_norm && AddOfEpsilon(mean) ? HideFromReader(mean.output(), rw) : Outcome::kNoMatch;
 }
 
-// 1.16 finds the epsilon only in second place, and otherwise takes a default.
-Outcome PutEpsilonSecond(Node& mean, Rewriter& rw) {
+// Older releases find the epsilon only in second place, and otherwise take a default.
+Outcome PutEpsilonSecond(Node& mean, Rewriter&) {
   Node* sum = AddOfEpsilon(mean);
-  if (!sum || !sum->input(0)->constant() || !Includes(rw.target(), Releases::Before(17))) return Outcome::kNoMatch;
+  if (!sum || !sum->input(0)->constant()) return Outcome::kNoMatch;
   sum->SetInputs(Values{sum->input(1), sum->input(0)});
   return Outcome::kRewritten;
 }

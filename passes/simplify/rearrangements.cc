@@ -100,8 +100,10 @@ Outcome ShortenChain(Node& node, Rewriter& rw) {
   if (!may_be_reshape && (!inner || MovementOf(*inner) == Movement::kNone)) return Outcome::kNoMatch;
 
   ShapeBuilder builder(rw);
-  const std::optional<Shortcut> best = BestShortcut(result, builder, {.follows_repeats = true, .min_depth = 1},
-                                                    [](const Layout& layout, const Value&) { return layout; });
+  // No other node can be replaced by a cheaper one on its own.
+  const ChainSearch search{.follows_repeats = true, .min_depth = may_be_reshape ? 1 : 2};
+  const std::optional<Shortcut> best =
+      BestShortcut(result, builder, search, [](const Layout& layout, const Value&) { return layout; });
   const bool goes_around = best && best->cost == 0 && best->source != node.input(0) &&
                            MovementOf(node) == Movement::kReshape && best->layout.IsContiguous() &&
                            builder.IsConstantReshape(*best->source->shape(), *result.shape());
