@@ -92,14 +92,10 @@ uint64_t HashSamples(const Tensor& tensor) {
     for (const std::string& text : *tensor.strings()) mix(text.data(), text.size());
     return hash;
   }
-  // Masks, tables and padded weights often start alike, so the middle and the end count too.
+  // Masks, tables and padded weights often start or end alike, and each sample of a file takes a read.
   const int64_t size = std::min(tensor.num_bytes(), kFingerprintBytes);
-  const int64_t last = tensor.num_bytes() - size;
   std::string buffer;
-  for (const int64_t offset : {last, last / 2, int64_t{0}}) {
-    if (const std::byte* chunk = View(tensor, offset, size, buffer)) mix(chunk, size);
-    if (offset == 0) break;
-  }
+  if (const std::byte* chunk = View(tensor, (tensor.num_bytes() - size) / 2, size, buffer)) mix(chunk, size);
   return hash;
 }
 

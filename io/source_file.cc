@@ -167,12 +167,17 @@ ReadBuffer::ReadBuffer(const Tensor& source, int64_t read_ahead_bytes)
 }
 
 absl::StatusOr<std::string_view> ReadBuffer::Refill(int64_t offset, int64_t size) {
+  constexpr int64_t kAfterJumpBytes = 512;
   const int64_t available = source_->num_bytes() - offset;
   if (offset < held_offset_ || offset + std::min(size, available) > held_offset_ + std::ssize(held_)) {
+    // After a jump over a payload, another is likely to follow.
+    const bool jumps = offset > held_offset_ + std::ssize(held_) + kAfterJumpBytes;
+    const int64_t ahead = jumps ? std::min(kAfterJumpBytes, read_ahead_bytes_) : read_ahead_bytes_;
     held_ = {};
-    storage_.resize(std::min(std::max(size, read_ahead_bytes_), available));
-    ABSL_RETURN_IF_ERROR(source_->Read(offset, std::as_writable_bytes(std::span(storage_))));
-    held_ = storage_;
+    const int64_t count = std::min(std::max(size, ahead), available);
+    if (std::ssize(storage_) < count) storage_.resize(count);
+    ABSL_RETURN_IF_ERROR(source_->Read(offset, std::as_writable_bytes(std::span(storage_).first(count))));
+    held_ = std::string_view(storage_).substr(0, count);
     held_offset_ = offset;
   }
   return held_.substr(offset - held_offset_);
