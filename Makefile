@@ -79,9 +79,11 @@ lint: $(TEST_ENV) tidy
 	.venv/bin/mypy
 
 # For some files only: make tidy FILES="graph/a.cc io/b.cc"
-FILES ?= $(filter-out examples/% tests/fuzz/%,$(filter %.cc,$(CXX_FILES)))
+# The fuzzers are not in this build, so they borrow the flags of a test, which lack those for ONNX.
+FILES ?= $(filter-out examples/%,$(filter %.cc,$(CXX_FILES)))
 tidy: build/.has-python $(TEST_ENV)
-	@echo $(FILES) | xargs -n 1 -P $(JOBS) .venv/bin/clang-tidy -p build --quiet
+	@echo $(FILES) | xargs -n 1 -P $(JOBS) .venv/bin/clang-tidy -p build --quiet \
+	    --extra-arg=-DONNX_ML=1 --extra-arg=-DONNX_NAMESPACE=onnx
 
 format: $(TEST_ENV)
 	@.venv/bin/clang-format -i $(CXX_FILES)

@@ -10,6 +10,7 @@ namespace ortopt {
 
 std::vector<Rule> ArithmeticRules();
 std::vector<Rule> FoldAffineRules();
+std::vector<Rule> GemmRules();
 std::vector<Rule> ClampRules();
 std::vector<Rule> ControlFlowRules();
 std::vector<Rule> SequenceRules();

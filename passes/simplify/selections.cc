@@ -1,30 +1,19 @@
-// Slice, Gather, Split and Concat: those that do nothing, chains of them, and siblings that are one Split.
+// Slice, Split and Concat: those that do nothing, chains of them, and siblings that are one Split.
 #include <algorithm>
 #include <limits>
 #include <ranges>
 
 #include "graph/layout.h"
-#include "graph/tensor_ops.h"
 #include "passes/emit.h"
 #include "passes/match.h"
 #include "passes/shape_builder.h"
+#include "passes/simplify/runs.h"
 #include "passes/simplify/shape_rules.h"
 
 namespace ortopt {
 namespace {
 
 constexpr int64_t kToTheEnd = std::numeric_limits<int64_t>::max();
-// These keep a sweep linear in the size of the graph.
-constexpr size_t kMaxOperands = 64;
-constexpr int64_t kMaxIndices = 1 << 16;
-
-// The operands of a Slice for one axis.
-struct Cut {
-  int axis;
-  int64_t start;
-  int64_t end;
-  int64_t step;
-};
 
 std::optional<std::vector<Cut>> ConstantCuts(const Node& slice) {
   const std::optional<Ints> starts = slice.GetInts("starts");
@@ -44,82 +33,15 @@ std::optional<std::vector<Cut>> ConstantCuts(const Node& slice) {
   return cuts;
 }
 
-Value* AddSlice(Value* data, const std::vector<Cut>& cuts, Rewriter& rw) {
-  const auto column = [&](auto Cut::* member) {
-    Ints numbers;
-    for (const Cut& cut : cuts) numbers.push_back(cut.*member);
-    return numbers;
-  };
-  Attributes operands = {{"starts", column(&Cut::start)}, {"ends", column(&Cut::end)}, {"axes", column(&Cut::axis)}};
-  if (std::ranges::count(cuts, 1, &Cut::step) != std::ssize(cuts)) operands.push_back({"steps", column(&Cut::step)});
-  return rw.Add("Slice", {data}, std::move(operands));
-}
-
-std::optional<int> AxisOf(const Node& node) {
-  const std::optional<int> rank = node.input(0)->rank();
-  return rank ? NormalizeAxis(node.GetInt("axis").value_or(0), *rank) : std::nullopt;
-}
-
-// Neighbouring positions along one axis of a tensor.
-struct Run {
-  Value* data;
-  int axis;
-  Dim start;
-  Dim count;
-
-  Dim size() const { return (*data->shape())[axis]; }
-};
-
-// A scalar index counts as a run of one.
-std::optional<Run> RunOfGather(const Node& node) {
-  const std::optional<int> axis = AxisOf(node);
-  const TensorPtr& constant = node.input(1)->constant();
-  if (!axis || !constant || constant->rank() > 1 || constant->num_elements() > kMaxIndices) return std::nullopt;
-  const Ints indices = ReadInts(*constant).value_or(Ints());
-  const auto has_gap = [](int64_t a, int64_t b) { return a == -1 || Dim(a) + 1 != b; };
-  if (indices.empty() || std::ranges::adjacent_find(indices, has_gap) != indices.end()) return std::nullopt;
-  const Dim size = (*node.input(0)->shape())[*axis];
-  return Run{node.input(0), *axis, indices[0] + (indices[0] < 0 ? size : 0), std::ssize(indices)};
-}
-
-// The run that `value` is, if a Slice, a Split or a Gather of a list takes it.
-std::optional<Run> RunOf(const Value* value) {
-  const Node* node = value ? value->producer() : nullptr;
-  if (!node || !value->shape()) return std::nullopt;
-  if (node->Is("Gather")) return node->input(1)->rank() == 1 ? RunOfGather(*node) : std::nullopt;
-  if (node->Is("Split")) {
-    const std::optional<int> axis = AxisOf(*node);
-    if (!axis || node->outputs().size() > kMaxOperands) return std::nullopt;
-    Run run{node->input(0), *axis, 0, (*value->shape())[*axis]};
-    for (const Value* earlier : node->outputs().first(value->output_slot())) {
-      if (!earlier || !earlier->shape()) return std::nullopt;
-      run.start = run.start + (*earlier->shape())[*axis];
-    }
-    return run;
-  }
-  std::optional<std::vector<SlicedAxis>> cuts = node->Is("Slice") ? SlicedAxes(*node) : std::nullopt;
-  if (!cuts) return std::nullopt;
-  std::erase_if(*cuts, [&](const SlicedAxis& cut) {
-    return cut.step == 1 && (*node->input(0)->shape())[cut.axis] == (*value->shape())[cut.axis];
-  });
-  if (cuts->size() != 1 || cuts->front().step != 1) return std::nullopt;
-  return Run{node->input(0), cuts->front().axis, cuts->front().start, (*value->shape())[cuts->front().axis]};
-}
-
-Outcome Bypass(Node& node, Rewriter& rw) {
-  if (IsBetweenQuantizers(node)) return Outcome::kNoMatch;
-  return rw.Replace(node.output(), node.input(0), SameShape::kByConstruction);
-}
-
 // Going forward, a Slice that keeps the shape keeps every element in its place.
 Outcome DropIdleSlice(Node& node, Rewriter& rw) {
   const Ints steps = node.Has("steps") ? node.GetInts("steps").value_or(Ints{0}) : Ints();
   const bool forward = std::ranges::all_of(steps, [](int64_t step) { return step > 0; });
-  return forward && HaveSameShape(node.input(0), node.output()) ? Bypass(node, rw) : Outcome::kNoMatch;
+  return forward && HaveSameShape(node.input(0), node.output()) ? BypassSelection(node, rw) : Outcome::kNoMatch;
 }
 
 Outcome DropIdleSplit(Node& node, Rewriter& rw) {
-  return node.outputs().size() == 1 ? Bypass(node, rw) : Outcome::kNoMatch;
+  return node.outputs().size() == 1 ? BypassSelection(node, rw) : Outcome::kNoMatch;
 }
 
 // The one cut that is `first` and then `second`, on an axis that has this size before them.
@@ -285,142 +207,6 @@ Outcome JoinIntoSplit(Node& node, Rewriter& rw) {
   return rw.Replace(replacements);
 }
 
-// Whether the elements of `value` are 0, 1, ..., count - 1.
-bool CountsTo(const Value& value, Dim count) {
-  if (!value.shape() || ElementCount(*value.shape()) != count) return false;
-  if (const Node* range = ProducedBy(&value, "Range")) {
-    return SingleInteger(range->input(0)) == Dim(0) && SingleInteger(range->input(2)) == Dim(1);
-  }
-  const std::optional<Ints> numbers =
-      value.constant() && count.offset() <= kMaxIndices ? ReadInts(*value.constant()) : std::nullopt;
-  int64_t next = 0;
-  return numbers && std::ranges::all_of(*numbers, [&](int64_t number) { return number == next++; });
-}
-
-// Assignment to a full slice is exported as a grid of indices, each component a range that is expanded.
-Outcome DropScatterOnGrid(Node& node, Rewriter& rw) {
-  const Node* grid = ProducedBy(node.input(1), "Concat");
-  if (!grid || !HaveSameShape(node.input(0), node.input(2))) return Outcome::kNoMatch;
-  const int rank = static_cast<int>(grid->inputs().size());
-  const bool overwrites = !node.Has("reduction") || node.GetString("reduction") == "none";
-  if (!overwrites || AxisOf(*grid) != rank || node.input(0)->rank() < rank) return Outcome::kNoMatch;
-  Shape shape(node.input(0)->shape()->begin(), node.input(0)->shape()->begin() + rank);
-  shape.push_back(1);
-  for (int axis = 0; axis < rank; ++axis) {
-    Value& component = *grid->inputs()[axis];
-    if (component.shape() != shape) return Outcome::kNoMatch;
-    Shape line(shape.size(), 1);
-    line[axis] = shape[axis];
-    const View view = TraceView(component, [](const Node& inner) { return MovementOf(inner) != Movement::kNone; });
-    if (view.layout != Layout::Of(line).Expanded(shape) || !CountsTo(*view.source, shape[axis])) {
-      return Outcome::kNoMatch;
-    }
-  }
-  return rw.Replace(node.output(), node.input(2));
-}
-
-// GatherND with indices of one component, if those can be had without the axis for it.
-Outcome GatherForGatherNd(Node& node, Rewriter& rw) {
-  const Value& indices = *node.input(1);
-  Shape shape = indices.shape().value_or(Shape());
-  if (shape.empty() || shape.back() != 1 || node.GetInt("batch_dims").value_or(0) != 0) return Outcome::kNoMatch;
-  shape.pop_back();
-  const Node* inner = indices.producer();
-  Value* plain = nullptr;
-  if (indices.constant()) {
-    plain = rw.Constant(Reshaped(indices.constant(), *ConstantInts(shape)));
-  } else if (inner && MovementOf(*inner) == Movement::kReshape && inner->input(0)->shape() == shape) {
-    plain = inner->input(0);
-  }
-  return plain ? rw.Replace(node.output(), rw.Add("Gather", {node.input(0), plain})) : Outcome::kNoMatch;
-}
-
-// Slice copies a run at once, where Gather copies it index by index.
-Outcome SliceForGather(Node& node, Rewriter& rw) {
-  const std::optional<int> axis = AxisOf(node);
-  if (axis && node.input(1)->rank() == 1 && CountsTo(*node.input(1), (*node.input(0)->shape())[*axis])) {
-    return Bypass(node, rw);
-  }
-  const std::optional<Run> run = RunOf(node.output());
-  if (!run || !run->size().is_constant() || IsBetweenQuantizers(node)) return Outcome::kNoMatch;
-  const Dim end = run->start + run->count;
-  if (run->count == 1 || node.input(0)->facts().contents || run->start.offset() < 0) return Outcome::kNoMatch;
-  if (!ProvedLessOrEqual(end, run->size())) return Outcome::kNoMatch;
-  return rw.Replace(node.output(), AddSlice(run->data, {{run->axis, run->start.offset(), end.offset(), 1}}, rw));
-}
-
-// A Gather gives the shape of its indices to its result, so constant indices can take in a Reshape.
-Outcome ReshapeIndices(Node& node, Rewriter& rw) {
-  Node* inner = node.input(0)->producer();
-  if (!inner || SoleReader(node.input(0)) != &node || !node.output()->shape()) return Outcome::kNoMatch;
-  if (HoldsIntegers(*node.output())) return Outcome::kNoMatch;  // Shape arithmetic is rebuilt as a whole.
-  TensorPtr indices = inner->Is("Gather") && inner->input(1)->has_one_use() ? inner->input(1)->constant() : nullptr;
-  std::optional<int> axis = inner->Is("Gather") ? AxisOf(*inner) : std::nullopt;
-  if (const std::optional<int64_t> index = inner->Is("Gather") ? inner->GetInt("indices") : std::nullopt) {
-    indices = TensorFromInts(DType::kInt64, {}, {&*index, 1});
-  } else if (const std::optional<Run> run = inner->Is("Slice") ? RunOf(inner->output()) : std::nullopt) {
-    // Gather is slower than Slice at single elements.
-    const bool is_fast = run->axis + 1 < run->data->rank() || run->data->rank() == 1;
-    if (run->count != 1 || !run->start.is_constant() || !is_fast) return Outcome::kNoMatch;
-    indices = TensorFromInts(DType::kInt64, {}, {{run->start.offset()}});
-    axis = run->axis;
-  }
-  if (!indices || !axis || ProducedBy(inner->input(0), "DequantizeLinear")) return Outcome::kNoMatch;
-
-  const Shape& data = *inner->input(0)->shape();
-  const Shape& result = *node.output()->shape();
-  const auto after = std::ssize(data) - *axis - 1;
-  if (result.size() + 1 < data.size() || !std::equal(data.begin(), data.begin() + *axis, result.begin()) ||
-      !std::equal(data.end() - after, data.end(), result.end() - after)) {
-    return Outcome::kNoMatch;
-  }
-  const std::optional<Ints> dims = ConstantInts({result.begin() + *axis, result.end() - after});
-  if (!dims || CountElements(*dims) != indices->num_elements()) return Outcome::kNoMatch;
-  Value* reshaped = rw.Constant(Reshaped(indices, *dims));
-  return rw.Replace(node.output(), rw.Add("Gather", {inner->input(0), reshaped}, {{"axis", int64_t{*axis}}}));
-}
-
-// One position along an axis needs no Transpose that moves that axis alone.
-Outcome GatherBeforeTranspose(Node& node, Rewriter& rw) {
-  const Node* transpose = ProducedBy(node.input(0), "Transpose");
-  const std::optional<int> axis = AxisOf(node);
-  std::optional<Ints> perm = transpose ? transpose->GetInts("perm") : std::nullopt;
-  const std::optional<int64_t> index = node.GetInt("indices");
-  if (!perm || !axis || !index || node.input(1)->rank() > 1) return Outcome::kNoMatch;
-  const int64_t source_axis = (*perm)[*axis];
-  perm->erase(perm->begin() + *axis);
-  // The axis that a list keeps takes an Unsqueeze, which must be able to merge with the reader.
-  const bool keeps_axis = node.input(1)->rank() == 1;
-  const Node* reader = SoleReader(node.output());
-  if (!std::ranges::is_sorted(*perm) || (keeps_axis && !(reader && reader->Is("Transpose")))) return Outcome::kNoMatch;
-  Value* scalar = rw.Constant(TensorFromInts(DType::kInt64, {}, {&*index, 1}));
-  Value* result = rw.Add("Gather", {transpose->input(0), scalar}, {{"axis", source_axis}});
-  return rw.Replace(node.output(), keeps_axis ? rw.Add("Unsqueeze", {result}, {{"axes", Ints{*axis}}}) : result);
-}
-
-// A reduction can keep or drop its axes by itself.
-Outcome ChangeKeepDims(Node& node, Rewriter& rw) {
-  const Node* reduce = node.input(0)->producer();
-  if (!reduce || SoleReader(node.input(0)) != &node || !reduce->understood()) return Outcome::kNoMatch;
-  const bool has_axis = reduce->Is("ArgMax") || reduce->Is("ArgMin");
-  if (!has_axis && !reduce->op().name.starts_with("Reduce")) return Outcome::kNoMatch;
-  const std::optional<Ints> axes = has_axis ? Ints{reduce->GetInt("axis").value_or(0)} : reduce->GetInts("axes");
-  const std::optional<Shape>& input = reduce->input(0)->shape();
-  if (!axes || axes->empty() || !input || ProducedBy(reduce->input(0), "DequantizeLinear")) return Outcome::kNoMatch;
-
-  const bool keep = reduce->GetInt("keepdims") == 0;
-  const int64_t rank = std::ssize(*input);
-  Shape shape;
-  for (int64_t axis = 0; axis < rank; ++axis) {
-    const bool reduced = std::ranges::count(*axes, axis) + std::ranges::count(*axes, axis - rank) > 0;
-    if (!reduced || keep) shape.push_back(reduced ? 1 : (*input)[axis]);
-  }
-  if (shape != node.output()->shape()) return Outcome::kNoMatch;
-  Attributes attributes = AttributesWithout(*reduce, {"keepdims"});
-  attributes.push_back({"keepdims", int64_t{keep}});
-  return rw.Replace(node.output(), rw.Add(reduce->op().name, InputsOf(*reduce), std::move(attributes)));
-}
-
 // Puts a whole tensor in the place of the runs at the end of `parts` that make it up.
 void RejoinRuns(std::vector<Value*>& parts, int axis) {
   std::optional<Run> run = RunOf(parts.back());
@@ -437,7 +223,7 @@ void RejoinRuns(std::vector<Value*>& parts, int axis) {
 }
 
 Outcome SimplifyConcat(Node& node, Rewriter& rw) {
-  if (node.inputs().size() == 1) return Bypass(node, rw);
+  if (node.inputs().size() == 1) return BypassSelection(node, rw);
   const std::optional<int> axis = AxisOf(node);
   if (!axis) return Outcome::kNoMatch;
   std::vector<Value*> parts;
@@ -460,7 +246,6 @@ Outcome SimplifyConcat(Node& node, Rewriter& rw) {
 }  // namespace
 
 std::vector<Rule> SelectionRules() {
-  const std::vector<std::string_view> reshapes = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"};
   return {
       {"idle-slice", {"Slice"}, DropIdleSlice},
       {"idle-split", {"Split"}, DropIdleSplit},
@@ -469,12 +254,6 @@ std::vector<Rule> SelectionRules() {
       {"slice-of-concat", {"Slice"}, SliceBeforeFunction},
       {"split-to-slices", {"Split"}, SliceUsedParts},
       {"slices-to-split", {"Slice", "Gather"}, JoinIntoSplit},
-      {"gather-to-slice", {"Gather"}, SliceForGather},
-      {"gather-of-transpose", {"Gather"}, GatherBeforeTranspose},
-      {"gather-nd", {"GatherND"}, GatherForGatherNd},
-      {"full-scatter", {"ScatterND"}, DropScatterOnGrid},
-      {"reshaped-gather", reshapes, ReshapeIndices},
-      {"keepdims", reshapes, ChangeKeepDims},
       {"concat-operands", {"Concat"}, SimplifyConcat},
   };
 }

@@ -13,8 +13,12 @@ std::vector<Rule> ShapeArithmeticRules();
 std::vector<Rule> RearrangementRules();
 // Expand gives way to the broadcasting of its readers.
 std::vector<Rule> BroadcastRules();
-// Slice, Gather, Split and Concat.
+// Slice, Split and Concat.
 std::vector<Rule> SelectionRules();
+// Gather, GatherND and ScatterND.
+std::vector<Rule> GatherRules();
+// A Gather or a reduction takes in the Reshape after it.
+std::vector<Rule> AbsorbedReshapeRules();
 
 // Whether a node computes each element from the same place in its operands, all of which broadcast both ways or are
 // scalars.

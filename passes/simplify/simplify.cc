@@ -24,21 +24,12 @@ constexpr std::string_view kInlineFunctions = "inline-functions";
 std::vector<Rule> AllRules(FoldLimits limits = {}) {
   std::vector<Rule> rules;
   for (const std::vector<Rule>& family : {
-           IdleNodeRules(),
-           SharingRules(),
-           FoldConstantRules(limits),
-           ShapeArithmeticRules(),
-           SelectionRules(),
-           RearrangementRules(),
-           BroadcastRules(),
-           ControlFlowRules(),
-           SequenceRules(),
-           ArithmeticRules(),
-           FoldAffineRules(),
-           ClampRules(),
-           PaddingRules(),
-           EinsumRules(),
-           LookupRules(),
+           IdleNodeRules(),        SharingRules(),       FoldConstantRules(limits),
+           ShapeArithmeticRules(), SelectionRules(),     GatherRules(),
+           AbsorbedReshapeRules(), RearrangementRules(), BroadcastRules(),
+           ControlFlowRules(),     SequenceRules(),      ArithmeticRules(),
+           FoldAffineRules(),      GemmRules(),          ClampRules(),
+           PaddingRules(),         EinsumRules(),        LookupRules(),
            TiedWeightRules(),
        }) {
     std::ranges::copy(family, std::back_inserter(rules));

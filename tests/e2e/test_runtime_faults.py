@@ -263,8 +263,9 @@ def test_one_workaround_does_not_undo_another(tmp_path):
 
 def two_branches(inner, outer):
     branch = f"g () => (float[N,2] u) {inner} {{ d = DequantizeLinear(w, scale, zero) u = MatMul(x, d) }}"
+    negated = branch.replace("u = MatMul(x, d)", "p = MatMul(x, d) u = Neg(p)")
     return f"""<ir_version: 8, opset_import: ["" : 17]> g (float[N,4] x, bool c) => (float[N,2] y) {outer} {{
-        y = If(c) <then_branch = {branch}, else_branch = {branch.replace("u = MatMul(x, d)", "p = MatMul(x, d) u = Neg(p)")}> }}"""
+        y = If(c) <then_branch = {branch}, else_branch = {negated}> }}"""
 
 
 def test_a_quantized_weight_in_each_branch_is_fused_as_in_the_source(tmp_path):

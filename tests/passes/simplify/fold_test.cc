@@ -87,9 +87,11 @@ struct Rewrite {
 };
 
 void CheckAffine(std::string_view head, std::initializer_list<Rewrite> rewrites) {
+  std::vector<Rule> rules = FoldAffineRules();
+  for (const Rule& rule : GemmRules()) rules.push_back(rule);
   for (const auto& [before, after] : rewrites) {
     CAPTURE(before);
-    CHECK_THAT(RunRules(FoldAffineRules(), Text(absl::StrCat(head, before))).model,
+    CHECK_THAT(RunRules(rules, Text(absl::StrCat(head, before))).model,
                IsSameGraphAs(Text(absl::StrCat(head, after.empty() ? before : after))));
   }
 }

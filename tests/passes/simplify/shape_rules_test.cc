@@ -209,24 +209,27 @@ TEST_CASE("Concat takes in Concats, and what is taken from it comes from its ope
           "y = Tanh(x)"}});
 }
 
-TEST_CASE("Gather, Scatter and reductions take their simplest form") {
-  Check(SelectionRules,
-        {{"y = Gather<axis = 2>(x, #[-3,-2,-1])", "y = Slice(x, #[5], #[8], #[2])"},
-         {"y = Gather<axis = 2>(x, #[-1,0])"},
-         {"a = Gather<axis = 1>(x, k2)  y = Unsqueeze(a, #[1])", "y = Gather<axis = 1>(x, #[2])"},
+TEST_CASE("A Gather or a reduction takes in the Reshape after it") {
+  Check(AbsorbedReshapeRules,
+        {{"a = Gather<axis = 1>(x, k2)  y = Unsqueeze(a, #[1])", "y = Gather<axis = 1>(x, #[2])"},
          {"a = Gather<axis = 1>(x, k2)  y = Unsqueeze(a, #[0])"},
          {"a = Slice(fixed, #[1], #[2], #[1])  y = Squeeze(a, #[1])", "y = Gather<axis = 1>(fixed, k1)"},
-         {"a = Transpose<perm = [2,0,1,3]>(heads)  y = Gather(a, k1)", "y = Gather<axis = 2>(heads, k1)"},
-         {"a = Transpose<perm = [2,1,0,3]>(heads)  y = Gather(a, k1)"},
-         {"a = Unsqueeze(ids, #[1])  y = GatherND(w, a)", "y = Gather(w, ids)"},
          {"a = ReduceMax<axes = [1], keepdims = 0>(x)  y = Unsqueeze(a, #[1])", "y = ReduceMax<axes = [1]>(x)"},
          {"a = ReduceMax<axes = [1], keepdims = 0>(x)  y = Unsqueeze(a, #[2])"},
          {"a = ArgMax<axis = -1>(x)  y = Squeeze(a, #[2])", "y = ArgMax<axis = -1, keepdims = 0>(x)"}});
+}
+
+TEST_CASE("Gather and Scatter take their simplest form") {
+  Check(GatherRules, {{"y = Gather<axis = 2>(x, #[-3,-2,-1])", "y = Slice(x, #[5], #[8], #[2])"},
+                      {"y = Gather<axis = 2>(x, #[-1,0])"},
+                      {"a = Transpose<perm = [2,0,1,3]>(heads)  y = Gather(a, k1)", "y = Gather<axis = 2>(heads, k1)"},
+                      {"a = Transpose<perm = [2,1,0,3]>(heads)  y = Gather(a, k1)"},
+                      {"a = Unsqueeze(ids, #[1])  y = GatherND(w, a)", "y = Gather(w, ids)"}});
   constexpr std::string_view kScatter = R"(
     s = Shape(x)  b = Gather(s, k0)  n = Gather(s, k1)  d = Gather(s, #[0,1])  t = Concat<axis = 0>(d, #[1])
     i = Range(k0, b, k1)  j = Range(k0, n, k1)  u = Unsqueeze(i, #[1,2])  v = Unsqueeze(j, #[1])
     p = Expand(u, t)  q = Expand(v, t)  grid = Concat<axis = -1>($0)  a = ScatterND(x, grid, z)  y = Tanh(a))";
-  Check(SelectionRules, {{absl::Substitute(kScatter, "p, q"), "y = Tanh(z)"}, {absl::Substitute(kScatter, "q, p")}});
+  Check(GatherRules, {{absl::Substitute(kScatter, "p, q"), "y = Tanh(z)"}, {absl::Substitute(kScatter, "q, p")}});
 }
 
 }  // namespace
