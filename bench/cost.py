@@ -46,7 +46,6 @@ def _bytes(case: Case) -> str:
 def _compare(
     title: str, case: Case, peers: Sequence[str], settings: Settings, note: str = "", runs: int = 7
 ) -> dict[str, Cost]:
-    """On a virtual machine, the first run after a peer pays for the memory that the peer gave back. Hence so many."""
     tools = {"ortopt": ortopt(case, min_runs=runs), "cp": cp(case, runs)}
     tools |= {name: peer(name, case, settings) for name in peers}
     costs = measure(tools, settings)

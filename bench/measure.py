@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench import peers
@@ -21,6 +21,9 @@ OWN_LIMIT_SECONDS = 600
 MAX_RUNS = 9
 # A tool is run again until it has used this much time, so slow ones, whose times vary least, run once.
 ENOUGH_SECONDS = 4
+# A virtual machine gives idle memory back to its host, and getting it again can double a short run. So a tool that is
+# faster than this runs twice in each turn, and the second run counts.
+WARM_UP_SECONDS = 1
 COST_HEADERS = ("tool", "seconds", "/ ortopt", "peak memory", "/ ortopt")
 
 Command = list[str | Path]
@@ -86,6 +89,13 @@ def _run_once(tool: Tool, scratch: Path, with_memory: bool) -> Cost:
     return Cost(seconds, 1024 * int(peak.read_text()) if with_memory else 0)
 
 
+def _take_turn(tool: Tool, scratch: Path, with_memory: bool) -> Cost:
+    first = _run_once(tool, scratch, with_memory)
+    if first.failure or first.seconds >= WARM_UP_SECONDS:
+        return first
+    return replace(_run_once(tool, scratch, with_memory=False), peak_bytes=first.peak_bytes)
+
+
 def _is_settled(tool: Tool, runs: list[Cost]) -> bool:
     enough = len(runs) >= tool.min_runs and sum(run.seconds for run in runs) >= ENOUGH_SECONDS
     return enough or any(run.failure for run in runs)
@@ -100,7 +110,7 @@ def measure(tools: dict[str, Tool], settings: Settings, max_runs: int = MAX_RUNS
     for _ in range(max_runs):
         for name, tool in tools.items():
             if not _is_settled(tool, runs[name]):
-                runs[name].append(_run_once(tool, settings.scratch, with_memory=not runs[name]))
+                runs[name].append(_take_turn(tool, settings.scratch, with_memory=not runs[name]))
                 progress(f"{name}: {runs[name][-1].seconds:.3f} s")
     return {
         name: Cost(statistics.median(c.seconds for c in costs), max(c.peak_bytes for c in costs), costs[-1].failure)
