@@ -82,15 +82,15 @@ Outcome ShieldCapturedCast(Node& cast, Rewriter& rw) {
   return outcome;
 }
 
-// It removes that Cast even if the first one cut integers short. A Reshape stands between them.
+// It also skips a Cast that cuts numbers short, if the next goes back to integers or on to bool. A Reshape stands
+// between them.
 Outcome ShieldNarrowedCast(Node& cast, Rewriter& rw) {
   Value* narrow = cast.input(0);
   const Node* first = SolelyProducedBy(narrow, "Cast");
-  const DType wide = cast.output()->dtype();
-  if (!first || first->input(0)->dtype() != wide || !IsInteger(wide) || !IsInteger(narrow->dtype()) ||
-      BitWidth(narrow->dtype()) >= BitWidth(wide) || !Includes(rw.target(), Releases::Before(17))) {
-    return Outcome::kNoMatch;
-  }
+  if (!first || !IsInteger(narrow->dtype()) || !Includes(rw.target(), Releases::Before(17))) return Outcome::kNoMatch;
+  const DType from = first->input(0)->dtype(), to = cast.output()->dtype();
+  const bool cuts = IsFloat(from) || (IsInteger(from) && BitWidth(narrow->dtype()) < BitWidth(from));
+  if (!cuts || !(to == DType::kBool || (to == from && IsInteger(to)))) return Outcome::kNoMatch;
   return rw.ReplaceInput(cast, 0, rw.Add("Reshape", {narrow, rw.Add("Shape", {narrow})}), SameShape::kByConstruction);
 }
 

@@ -87,6 +87,12 @@ CASES = {
         {"x": normal()},
         None,
     ),
+    "fractions cut off before a test for zero": (
+        18,
+        "(float[2] x) => (bool[2] y) { n = Cast<to = 7>(x) dead = Shape(n) b = Cast<to = 9>(n) y = Not(b) }",
+        {"x": np.array([0.5, 2], np.float32)},
+        None,
+    ),
     "integers cut short and cast back": (
         17,
         "(int32[2] x) => (int32[2] y) { n = Cast<to = 4>(x) dead = Shape(n) y = Cast<to = 6>(n) }",
